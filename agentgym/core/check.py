@@ -1,0 +1,247 @@
+"""Tests an environment against the contract, as `agentgym check` does."""
+
+import contextlib
+import copy
+import random
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.utils.env_checker import check_env, data_equivalence
+
+from agentgym.core.env import Env, Start, Step
+from agentgym.core.errors import AgentGymError, describe
+from agentgym.core.messages import Action, Message, ToolCall, observation_text
+from agentgym.core.options import check_count
+from agentgym.core.registry import EnvSource, env_factory
+from agentgym.core.steps import read_step
+from agentgym.core.tasks import load_tasks
+
+_MAX_TURNS = 200
+_FORKS_PER_EPISODE = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: tuple[Finding, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.status != "failed" for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return "\n".join(f"{f.status:8}{f.name:9}{f.detail}".rstrip() for f in self.findings)
+
+
+class _Skipped(Exception):
+    pass
+
+
+@dataclass
+class _Recording:
+    seed: int
+    start: Start
+    actions: list[Action]
+    steps: list[Step]
+
+
+def check(env: EnvSource, /, *, episodes: int = 5, **options: Any) -> Report:
+    """Test an environment's API, seeding, fork, oracle and clean-up over a few seeds.
+
+    Tools really run, some with random arguments. Keywords go to the environment.
+    """
+    checker = _Checker(env_factory(env, options), check_count("episodes", episodes, 1))
+    checker.make().close()  # a bad option or task file is an error, not a finding
+    findings = []
+    for name, test in [
+        ("API", checker.api),
+        ("seeding", checker.seeding),
+        ("fork", checker.fork),
+        ("oracle", checker.oracle),
+        ("clean-up", checker.clean_up),
+    ]:
+        try:
+            findings.append(Finding(name, "passed", test()))
+        except _Skipped as skipped:
+            findings.append(Finding(name, "skipped", str(skipped)))
+        except Exception as error:
+            findings.append(Finding(name, "failed", describe(error)))
+    return Report(tuple(findings))
+
+
+def _expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise AgentGymError(problem)
+
+
+def _expect_same(got: object, expected: object, problem: str) -> None:
+    if not data_equivalence(got, expected, exact=True):
+        raise AgentGymError(f"{problem} Expected {expected!r:.200}, got {got!r:.200}.")
+
+
+def _has_oracle(env: Env) -> bool:
+    try:
+        env.oracle()
+    except NotImplementedError:
+        return False
+    return True
+
+
+class _Checker:
+    def __init__(self, make: Callable[[], Env], episodes: int) -> None:
+        self.make, self.seeds = make, range(episodes)
+        self.threads_before = set(threading.enumerate())
+
+    @contextlib.contextmanager
+    def _opened(self, env: Env | None = None) -> Iterator[Env]:
+        with contextlib.closing(env or self.make()) as opened:
+            yield opened
+
+    def _record(self, seed: int, *, oracle_share: float = 0.5) -> _Recording:
+        """Play an episode that mixes the oracle's actions with random ones, calls first."""
+        rng = np.random.default_rng(seed)
+        with self._opened() as env:
+            recording = _Recording(seed, copy.deepcopy(env.reset(seed=seed)), [], [])
+            guided = _has_oracle(env)
+            for turn in range(_MAX_TURNS):
+                if guided and rng.random() < oracle_share:
+                    action = env.oracle()
+                else:
+                    drawn = [env.random_action(rng) for _ in range(16 if env.tools and turn < 4 else 1)]
+                    action = next((a for a in drawn if Message.from_action(a).tool_calls), drawn[0])
+                recording.actions.append(action)
+                recording.steps.append(copy.deepcopy(env.step(action)))
+                if read_step(recording.steps[-1]).ended:
+                    break
+        return recording
+
+    def _follow(
+        self, env: Env, recording: _Recording, first: int, problem: str, last: int | None = None
+    ) -> None:
+        for turn in range(first, len(recording.actions) if last is None else last):
+            step = env.step(recording.actions[turn])
+            _expect_same(step, recording.steps[turn], f"Seed {recording.seed}, turn {turn + 1}: {problem}")
+
+    def api(self) -> str:
+        for seed in self.seeds:
+            recording = self._record(seed)
+            _expect(isinstance(recording.start[0], str), "reset() must return (text, info).")
+            _expect(recording.start[0], "The first observation is empty, so the agent has no task.")
+            for observation, _, terminated, truncated, info in recording.steps:
+                if "messages" in info:
+                    parts = [
+                        Message("tool", e["body"], warning=e.get("warning", "")) for e in info["messages"]
+                    ]
+                    _expect_same(
+                        observation_text(parts), observation, 'info["messages"] must split the observation.'
+                    )
+                if terminated or truncated:
+                    _expect(
+                        isinstance(info.get("success"), bool),
+                        'The last step must set info["success"] to a bool.',
+                    )
+        with self._opened() as env, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tasks = load_tasks(env.tasks)
+            for task in (tasks[0], tasks[-1]):
+                env.reset(seed=0, options={"task": task.id})
+                _expect(
+                    getattr(env, "task", None) == task,
+                    "reset() ignored the task it was given. Call super().reset(seed=seed, options=options).",
+                )
+            if env.tools:
+                read_step(env.step(ToolCall("no_such_tool")))
+            try:
+                check_env(env, skip_render_check=True, skip_close_check=True)
+            except AssertionError as error:
+                if "truncates after 1 step" not in str(error):  # one turn is a fair limit for a text task
+                    raise
+        return f"{len(tasks)} tasks, {len(tasks.split('heldout'))} held out"
+
+    def seeding(self) -> str:
+        problem = "the same seed and actions gave another result. Keep state on self, start it anew in each episode, and draw from self.np_random."
+        with self._opened() as reused:
+            for seed in self.seeds:
+                before = _global_random_state()
+                recording = self._record(seed)
+                _expect(
+                    before == _global_random_state(), "It uses a global random generator. Use self.np_random."
+                )
+                with self._opened() as fresh:
+                    for env in (fresh, reused):
+                        _expect_same(env.reset(seed=seed), recording.start, f"Seed {seed}: {problem}")
+                        self._follow(env, recording, 0, problem)
+        return f"{len(self.seeds)} episodes repeat exactly"
+
+    def fork(self) -> str:
+        with self._opened() as env:
+            if not env.forkable:
+                raise _Skipped("declares forkable = False")
+        forks = 0
+        for seed in self.seeds:
+            recording = self._record(seed)
+            for turn in range(min(len(recording.actions), _FORKS_PER_EPISODE)):
+                with self._opened() as parent:
+                    parent.reset(seed=seed)
+                    self._follow(
+                        parent, recording, 0, "a replay differs, so episodes share state.", last=turn
+                    )
+                    with self._opened(parent.fork()) as twin:
+                        _expect(twin is not parent, "fork() returned the environment itself.")
+                        self._follow(
+                            twin, recording, turn, "a fork differs from a replay, so it lost or shares state."
+                        )
+                    self._follow(
+                        parent, recording, turn, "playing a fork changed its parent, so they share state."
+                    )
+                forks += 1
+        return f"{forks} forks match a replay and leave their parent alone"
+
+    def oracle(self) -> str:
+        with self._opened() as env:
+            env.reset(seed=0)
+            if not _has_oracle(env):
+                raise _Skipped("has none")
+        for seed in self.seeds:
+            last = self._record(seed, oracle_share=1).steps[-1]
+            _expect(
+                read_step(last).success,
+                f"Seed {seed}: the oracle did not succeed. Its last step: {last!r:.200}",
+            )
+        return f"won {len(self.seeds)} of {len(self.seeds)}"
+
+    def clean_up(self) -> str:
+        with self._opened() as env:
+            env.reset(seed=0)
+            env.close()
+        deadline = time.monotonic() + 1
+        while left := [
+            thread.name for thread in set(threading.enumerate()) - self.threads_before if not thread.daemon
+        ]:
+            _expect(
+                time.monotonic() < deadline, f"Threads outlive close() and would hold up exit: {left[:3]}."
+            )
+            time.sleep(0.02)
+        return "closes twice and leaves no thread"
+
+
+def _global_random_state() -> object:
+    return (
+        random.getstate(),
+        repr(np.random.get_state(legacy=True)[2:]),
+        np.random.get_state(legacy=True)[1].tobytes(),
+    )  # type: ignore[index,union-attr]

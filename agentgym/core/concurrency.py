@@ -1,0 +1,171 @@
+"""Bridges between sync and async code that never hold up the process's exit.
+
+The standard thread pools join their threads at exit, so one hung call would hang the program. Every
+thread here is a daemon.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_CLEAN_UP_SECONDS = 10.0
+_CANCEL_GRACE_SECONDS = 0.25
+
+
+class _DaemonExecutor(concurrent.futures.ThreadPoolExecutor):
+    """A thread per call, so that abandoned calls cannot use up a pool."""
+
+    def submit(
+        self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except StopIteration as error:  # asyncio futures refuse this one and never resolve
+                    future.set_exception(RuntimeError(f"StopIteration: {error}"))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True, name="agentgym-call").start()
+        return future
+
+
+_executor = _DaemonExecutor()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_loops_lock = threading.Lock()
+_nesting = threading.local()
+_abandoned: set[asyncio.Task[Any]] = set()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_loops.clear)  # threads do not survive a fork
+
+
+async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run a blocking function without blocking the loop. If cancelled, the thread is left to finish."""
+    context = contextvars.copy_context()
+    return await asyncio.wrap_future(_executor.submit(lambda: context.run(function, *args, **kwargs)))
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """A lasting loop, so that clients opened in `reset` still work in `step`.
+
+    Code that runs on one of these loops and calls a sync form gets the next, since it blocks its own.
+    """
+    depth: int = getattr(_nesting, "depth", 0)
+    with _loops_lock:
+        if depth not in _loops:
+            loop = _loops[depth] = asyncio.new_event_loop()
+            loop.set_default_executor(_executor)
+
+            def serve() -> None:
+                _nesting.depth = depth + 1
+                while True:
+                    try:
+                        loop.run_forever()
+                    except (SystemExit, KeyboardInterrupt):
+                        continue  # raised in a task, whose caller receives it
+
+            threading.Thread(target=serve, daemon=True, name="agentgym-loop").start()
+        return _loops[depth]
+
+
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end from sync code, even inside a running loop.
+
+    Ctrl-C cancels it and waits for its clean-up before going on.
+    """
+    ended = threading.Event()
+
+    async def run() -> T:
+        try:
+            return await coroutine
+        finally:
+            ended.set()
+
+    future = asyncio.run_coroutine_threadsafe(run(), _background_loop())
+    try:
+        return future.result()
+    except KeyboardInterrupt:
+        future.cancel()
+        ended.wait(_CLEAN_UP_SECONDS)
+        raise
+
+
+class GivenUp(Exception):
+    """A call passed its time limit. `running` says whether it may still change things."""
+
+    def __init__(self, running: bool) -> None:
+        self.running = running
+
+
+class Raised(Exception):
+    """Carries what a user's function raised, so that SystemExit cannot stop the loop."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+async def call_limited(function: Callable[[], Any], seconds: float | None, *, is_async: bool) -> Any:
+    """Call a user's function once, in a thread unless it is async. Raises `Raised` or `GivenUp`."""
+    threaded = not is_async
+
+    async def run() -> tuple[Any, BaseException | None]:
+        nonlocal threaded
+        try:
+            result = await in_thread(function) if threaded else function()
+            threaded = False
+            return (await result if inspect.isawaitable(result) else result), None
+        except BaseException as error:
+            return None, error
+
+    task = asyncio.create_task(run())
+    try:
+        # Not wait_for, which waits without end for a function that swallows its cancellation.
+        await asyncio.wait([task], timeout=seconds)
+    finally:
+        late = task.cancel()
+        if late:
+            _abandoned.add(task)
+            task.add_done_callback(_abandoned.discard)
+    if late:
+        await asyncio.wait([task], timeout=_CANCEL_GRACE_SECONDS)
+        raise GivenUp(running=threaded or not task.done())
+    result, error = task.result()
+    if error is not None:
+        raise Raised(error)
+    return result
+
+
+async def finish_anyway(clean_up: Awaitable[object]) -> None:
+    """Await a clean-up to its end, or a bound, even if the caller is cancelled meanwhile."""
+    task = asyncio.ensure_future(clean_up)
+    try:
+        await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
+    except asyncio.CancelledError:
+        await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
+        raise
+    finally:
+        task.cancel()
+    if task.done():
+        task.result()
+
+
+async def gather(coroutines: list[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run all at once. The first failure cancels the rest, waits for them, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except BaseExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return [task.result() for task in tasks]

@@ -1,0 +1,155 @@
+"""The environment contract: Gymnasium's, in text, with async forms and `fork()`."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
+
+import gymnasium
+import numpy as np
+
+from agentgym.core.concurrency import in_thread, run_sync
+from agentgym.core.errors import AgentGymError, ConfigError, ForkError, describe, nearest
+from agentgym.core.messages import Action, Message, Schema
+from agentgym.core.spaces import ActionSpace, TextSpace, random_action
+from agentgym.core.tasks import Task, load_tasks, numbered_tasks
+
+Info: TypeAlias = dict[str, Any]
+Start: TypeAlias = tuple[str, Info]
+Step: TypeAlias = tuple[str, float, bool, bool, Info]
+
+
+class _Default:
+    """An attribute that is made on first use, so that a subclass need not call `super().__init__()`."""
+
+    def __init__(self, make: Callable[["Env"], Any]) -> None:
+        self.make = make
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, env: "Env | None", owner: type) -> Any:
+        return self if env is None else vars(env).setdefault(self.name, self.make(env))
+
+
+class Env(gymnasium.Env[str, Action]):
+    """A text environment that can be forked in mid-episode.
+
+    Write `reset` and `step`, or `areset` and `astep`; the other form of each is supplied, as it is for
+    `fork` and `close`. Begin `reset` with `super().reset(seed=seed, options=options)`, which seeds
+    `self.np_random` and sets `self.task`.
+    """
+
+    system_prompt: str = ""
+    tools: Sequence[Schema] = ()
+    """JSON schemas, in OpenAI's function form."""
+    examples: Sequence[Message] = ()
+    """Worked turns shown before the task, which each model sees in its own tool-call format."""
+    tasks: Sequence[Task] = _Default(lambda env: numbered_tasks())  # type: ignore[assignment]
+    task: Task
+
+    forkable: bool = True
+    replayable: bool = False
+    """Whether repeating an episode's actions is harmless and rebuilds its state. Used if it cannot fork."""
+    blocking: ClassVar[bool] = True
+    """Whether the sync methods may wait or work for long, and so must run in a thread."""
+    shared: ClassVar[Sequence[str]] = ()
+    """Attributes that forks share and do not copy, such as a client or a read-only index."""
+
+    observation_space = _Default(lambda env: TextSpace())  # type: ignore[assignment]
+    action_space = _Default(lambda env: ActionSpace(env.tools))  # type: ignore[assignment]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("reset", "step", "fork", "close"):
+            _complete_pair(cls, name, f"a{name}")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        """Start an episode on `options["task"]`, or on a task that the seed picks from `options["split"]`."""
+        super().reset(seed=seed)
+        options = options or {}
+        for key in options:
+            if key not in ("task", "split") and (near := nearest(key, ["task", "split"])):
+                raise ConfigError(f'reset() has no option "{key}". Did you mean "{near}"?')
+        tasks = load_tasks(self.tasks)
+        if "split" in options and not (tasks := tasks.split(options["split"])):
+            raise ConfigError(f'No task is in the split "{options["split"]}". Change the heldout option.')
+        draw = self.np_random.random()  # always drawn, so that naming the task changes no later draw
+        chosen = options.get("task")
+        if chosen is None:
+            self.task = tasks[int(draw * len(tasks))]
+        else:
+            self.task = tasks.by_id(chosen.id if isinstance(chosen, Task) else chosen)
+        return self.task.prompt, {"task": self.task.id}
+
+    def step(self, action: Action) -> Step:
+        """Take one turn. The last step's `info["success"]` is a bool."""
+        raise NotImplementedError(f"{type(self).__name__} must define step or astep.")
+
+    def fork(self) -> Self:
+        """An independent copy of the present state, random generator included."""
+        if not self.forkable:
+            raise ForkError(f"{type(self).__name__} declares forkable = False. Use the chain sampler.")
+        names = {name for cls in type(self).__mro__ for name in vars(cls).get("shared", ())}
+        kept = [vars(self)[name] for name in (*names, "spec", "tasks", "tools") if name in vars(self)]
+        try:
+            return copy.deepcopy(self, {id(value): value for value in kept})
+        except Exception as error:
+            raise ForkError(
+                f"{type(self).__name__} could not be copied ({describe(error)}). List the attribute in `shared` "
+                "if forks may share it, write your own fork(), or declare forkable = False."
+            ) from error
+
+    def close(self) -> None:
+        """Release what the environment holds. Closing twice is harmless."""
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        return Env.reset(self, seed=seed, options=options)
+
+    async def astep(self, action: Action) -> Step:
+        return Env.step(self, action)
+
+    async def afork(self) -> Self:
+        return Env.fork(self)
+
+    async def aclose(self) -> None:
+        return None
+
+    def oracle(self) -> Action:
+        """The next action of a reference solution. Raises NotImplementedError if there is none."""
+        raise NotImplementedError(f"{type(self).__name__} has no oracle.")
+
+    def random_action(self, rng: np.random.Generator) -> Action:
+        """A well-formed action chosen with no knowledge of the task."""
+        return random_action(self.tools, rng)
+
+
+def _complete_pair(cls: type[Env], sync_name: str, async_name: str) -> None:
+    """Derive the missing form of a method from the form that was written last.
+
+    The twin is bound to that very function and not looked up on the instance, so `super()` calls
+    cannot go round in a circle whichever form each class of a hierarchy chose.
+    """
+    written = next(vars(base) for base in cls.__mro__ if sync_name in vars(base) or async_name in vars(base))
+    if async_name not in written:
+        blocking_form = written[sync_name]
+
+        @functools.wraps(blocking_form)
+        async def async_twin(self: Env, *args: Any, **kwargs: Any) -> Any:
+            if self.blocking:
+                return await in_thread(blocking_form, self, *args, **kwargs)
+            return blocking_form(self, *args, **kwargs)
+
+        setattr(cls, async_name, async_twin)
+    elif sync_name not in written:
+        async_form = written[async_name]
+
+        @functools.wraps(async_form)
+        def sync_twin(self: Env, *args: Any, **kwargs: Any) -> Any:
+            return run_sync(async_form(self, *args, **kwargs))
+
+        setattr(cls, sync_name, sync_twin)
+
+
+def not_running() -> AgentGymError:
+    return AgentGymError("No episode is running: it has ended or has not begun. Call reset() first.")

@@ -1,0 +1,58 @@
+"""The errors that agentgym raises on purpose, and help with wording them."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class AgentGymError(Exception):
+    """Base of every error whose message is written for the user."""
+
+
+class ConfigError(AgentGymError, ValueError):
+    """An id, option, recipe or file that cannot be used as given."""
+
+
+class ForkError(AgentGymError):
+    """The environment cannot be forked, in general or in its present state."""
+
+
+class InfrastructureError(AgentGymError):
+    """A fault that is not the agent's doing. The episode is retried, then left out of training."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is most likely a misspelling of, if any."""
+    by_folded = {name.casefold(): name for name in known}
+    near = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return by_folded[near[0]] if near else None
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known word, or listing the first few if none is near."""
+    names = list(known)
+    if near := nearest(word, names):
+        return f'Did you mean "{near}"?'
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names[:24])}{', ...' if len(names) > 24 else ''}."
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line, with its type unless the message was written for the user."""
+    try:
+        text = str(error)
+    except Exception:  # a user's exception class can have a broken __str__
+        text = ""
+    if isinstance(error, AgentGymError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Stop with the install line unless every module can be imported."""
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    if missing:
+        raise ConfigError(
+            f"{purpose} needs {', '.join(missing)}. In a clone of agentgym, run: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,69 @@
+"""Loads the user's own code, named as `module:name` or `path/to/file.py:name`."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from agentgym.core.errors import ConfigError, suggest
+from agentgym.core.seeds import derive_seed
+
+
+def load_module(source: str) -> ModuleType:
+    """Import a module by name or a file by path, once. The working folder is searched last."""
+    if source.endswith(".py"):
+        return _load_file(Path(source).expanduser())
+    _search_last(Path.cwd())
+    if not all(part.isidentifier() for part in source.split(".")):
+        raise ConfigError(f'"{source}" is neither a module name nor a path that ends in .py.')
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if not f"{source}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        raise ConfigError(
+            f'No module named "{source}". Install it, or give a path that ends in .py.'
+        ) from None
+
+
+def load_object(reference: str) -> Any:
+    """The object that `module:name` or `file.py:name` names."""
+    source, _, name = reference.rpartition(":")
+    module = load_module(source)
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise ConfigError(f'{source} defines no "{name}". {suggest(name, public)}')
+    return getattr(module, name)
+
+
+def _search_last(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        beside = [str(file) for file in path.parent.glob("*.py")]
+        raise ConfigError(
+            f"{path}: no such file. {suggest(str(path), beside) if beside else 'Check the path.'}"
+        )
+    path = path.resolve()
+    name = f"_agentgym_file_{derive_seed(str(path)):x}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _search_last(path.parent)  # so that the file can import its neighbours
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    cloudpickle.register_pickle_by_value(module)  # a worker process cannot import this name
+    return module

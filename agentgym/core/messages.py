@@ -1,0 +1,139 @@
+"""What agents and environments say to each other."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+Schema: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A request to run a tool.
+
+    `error` is set on a call that could not be read. Such a call is answered, but never run.
+    """
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    id: str = ""
+    error: str | None = None
+
+    @classmethod
+    def from_raw(cls, name: object, arguments: object, id: str = "") -> "ToolCall":
+        """A call from untrusted parts, whose arguments may still be JSON text."""
+        if not isinstance(name, str) or not name:
+            return cls("", id=id, error='the call has no "name"')
+        if isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments)
+            except (ValueError, RecursionError) as error:
+                return cls(name, id=id, error=f"the arguments are not valid JSON ({error})")
+        if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
+            return cls(name, id=id, error="the arguments must be an object of names and values")
+        return cls(name, arguments, id)
+
+    def __str__(self) -> str:
+        if self.error or not isinstance(self.arguments, Mapping):
+            return f"{self.name}(?)"
+        return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.arguments.items())})"
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One message of a conversation.
+
+    In an observation, `content` is the body (what the environment produced), `warning` is a note that
+    the harness puts before it, and `error` is the kind of failure if it answers a call that failed.
+    """
+
+    role: Role
+    content: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    reasoning: str = ""
+    call_id: str | None = None
+    warning: str = ""
+    error: str | None = None
+
+    @classmethod
+    def from_action(cls, action: "Action") -> "Message":
+        """Any form of action as an assistant message whose calls are checked and have ids."""
+        if isinstance(action, str):
+            return cls("assistant", action)
+        if isinstance(action, Message):
+            message = action
+        elif isinstance(action, ToolCall):
+            message = cls("assistant", tool_calls=(action,))
+        elif (
+            isinstance(action, Mapping)
+            and action.get("role", "assistant") == "assistant"
+            and ("content" in action or "tool_calls" in action)
+        ):
+            calls = [_openai_call(call) for call in action.get("tool_calls") or ()]
+            message = cls("assistant", str(action.get("content") or ""), calls)
+        elif isinstance(action, list | tuple) and action and all(isinstance(c, ToolCall) for c in action):
+            message = cls("assistant", tool_calls=action)
+        else:
+            raise TypeError(
+                f"An action is text, a ToolCall, a list of them or an assistant message, not {action!r:.80}."
+            )
+        return replace(message, tool_calls=tuple(_checked(c, i) for i, c in enumerate(message.tool_calls)))
+
+    @property
+    def text(self) -> str:
+        """Everything but the reasoning, as a person would read it."""
+        return "\n".join(filter(None, [self.warning, self.content, *map(str, self.tool_calls)]))
+
+
+Action: TypeAlias = str | ToolCall | Message | Sequence[ToolCall] | Mapping[str, Any]
+
+
+def _checked(call: ToolCall, index: int) -> ToolCall:
+    call_id = call.id or f"call_{index}"
+    return replace(call, id=call_id) if call.error else ToolCall.from_raw(call.name, call.arguments, call_id)
+
+
+def _openai_call(call: object) -> ToolCall:
+    if isinstance(call, ToolCall):
+        return call
+    if not isinstance(call, Mapping) or not isinstance(function := call.get("function", call), Mapping):
+        return ToolCall("", error="a call must be an object with a name and arguments")
+    return ToolCall.from_raw(function.get("name"), function.get("arguments", {}), str(call.get("id") or ""))
+
+
+def observation_entry(message: Message) -> dict[str, Any]:
+    """An observation's message in the plain form that `info["messages"]` holds."""
+    return {
+        "call_id": message.call_id,
+        "body": message.content,
+        "warning": message.warning,
+        "error": message.error,
+    }
+
+
+def observation_messages(observation: str, info: Mapping[str, Any]) -> tuple[Message, ...]:
+    """The messages of a step. `info["messages"]` is used unless a wrapper has changed the text since."""
+    messages = tuple(
+        Message(
+            "user" if entry.get("call_id") is None else "tool",
+            entry["body"],
+            call_id=entry.get("call_id"),
+            warning=entry.get("warning", ""),
+            error=entry.get("error"),
+        )
+        for entry in info.get("messages", ())
+    )
+    if observation_text(messages) == observation:
+        return messages
+    return (
+        (replace(messages[0], content=observation, warning=""),)
+        if messages
+        else (Message("user", observation),)
+    )
+
+
+def observation_text(messages: Sequence[Message]) -> str:
+    """The observation string that these messages split."""
+    return "\n".join(message.text for message in messages)

@@ -1,0 +1,160 @@
+"""Environments by versioned id."""
+
+import functools
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias, cast
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from agentgym.core.env import Env
+from agentgym.core.errors import ConfigError, describe, suggest
+from agentgym.core.imports import load_module, load_object
+from agentgym.core.options import check_names
+from agentgym.core.wrappers import as_env
+
+ENTRY_POINT_GROUP = "agentgym.envs"
+_ID = re.compile(r"[A-Za-z][\w.-]*-v\d+")
+
+EnvSource: TypeAlias = str | Callable[[], gymnasium.Env[Any, Any]]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    factory: Callable[..., Any] | str
+    options: dict[str, Any]
+    needs: tuple[str, ...]
+    file: Path | None  # where it was registered; None in a notebook or at a prompt
+
+
+_entries: dict[str, _Entry] = {}
+
+
+def register(
+    id: str, factory: Callable[..., Any] | str, /, *, needs: Sequence[str] = (), **options: Any
+) -> None:
+    """Make an environment available as `id`, such as "Cities-v0".
+
+    Args:
+        id: A name and a version. Raise the version when the rules, prompt or reward change.
+        factory: An `Env` class, a function that returns an environment, or "module:name" of either.
+        needs: Data, sandboxes or extras that it requires, for `agentgym list`.
+        options: Keywords for the factory, which `make` can override.
+    """
+    if not isinstance(id, str) or not _ID.fullmatch(id):
+        raise ConfigError(
+            f'{id!r} is not an environment id. Write a name and a version, such as "Cities-v0".'
+        )
+    if callable(factory):
+        check_names(id, factory, options)
+    elif not (isinstance(factory, str) and ":" in factory):
+        raise ConfigError(f'{id}: give a class, a function or "module:name" that makes the environment.')
+    caller = sys._getframe(1).f_globals.get("__file__")
+    file = Path(caller).resolve() if caller else None
+    earlier = _entries.get(id)
+    if earlier is not None and earlier.file != file:  # running a cell or a file again replaces its own entry
+        raise ConfigError(f"{id} is already registered by {earlier.file or 'other code'}. Choose another id.")
+    _entries[id] = _Entry(factory, options, (needs,) if isinstance(needs, str) else tuple(needs), file)
+
+
+def publish_to_gymnasium(id: str) -> None:
+    """Let `gymnasium.make("agentgym/<id>")` build a registered environment."""
+    gymnasium.register(f"agentgym/{id}", f"{__name__}:_make_for_gymnasium", kwargs={"registered_as": id})
+
+
+def _make_for_gymnasium(registered_as: str, render_mode: None = None, **options: Any) -> Env:
+    return make(registered_as, **options)
+
+
+def make(id: str, /, **options: Any) -> Env:
+    """A new environment. `id` may be "Id", "module:Id" or "path/to/file.py:Id"; keywords override."""
+    return cast(Env, _builder(id, options)())
+
+
+def env_factory(source: EnvSource, options: dict[str, Any] | None = None) -> Callable[[], Env]:
+    """A function that makes a new environment at each call, with the id and options checked once."""
+    if isinstance(source, gymnasium.Env):
+        raise ConfigError(
+            "Every episode needs its own environment. Pass an id, or a function that makes one."
+        )
+    build = (
+        _builder(source, options or {})
+        if isinstance(source, str)
+        else functools.partial(source, **options or {})
+    )
+    return lambda: as_env(build())
+
+
+def list_envs() -> list[dict[str, Any]]:
+    """Every registered environment as `{"id", "needs"}`, by id."""
+    _load_entry_points()
+    return [{"id": id, "needs": list(entry.needs)} for id, entry in sorted(_entries.items())]
+
+
+def _builder(reference: str, overrides: dict[str, Any]) -> Callable[[], Any]:
+    id = _resolve(reference)
+    entry = _entries[id]
+    factory = load_object(entry.factory) if isinstance(entry.factory, str) else entry.factory
+    options = {name: _beside(entry.file, name, value) for name, value in entry.options.items()} | overrides
+    check_names(id, factory, options)
+    try:
+        inspect.signature(factory).bind(**options)
+    except TypeError as error:
+        raise ConfigError(
+            f"{id} cannot be made: {error}. Pass it to make(), or as env.NAME=... in a recipe."
+        ) from None
+    spec = EnvSpec(id, entry_point=functools.partial(_make_for_gymnasium, id, **overrides))
+
+    def build() -> Any:
+        env = factory(**options)
+        as_env(env)
+        env.unwrapped.spec = spec
+        return env
+
+    return build
+
+
+def _beside(file: Path | None, name: str, value: Any) -> Any:
+    """A registered task file is also looked for beside the code that registered it."""
+    if file and name in ("data", "heldout") and isinstance(value, str | Path) and not Path(value).exists():
+        return beside if (beside := file.parent / value).is_file() else value
+    return value
+
+
+def _resolve(reference: str) -> str:
+    source, _, id = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
+    if source:
+        file = getattr(load_module(source), "__file__", None)
+        own = [known for known, entry in _entries.items() if file and entry.file == Path(file).resolve()]
+        if not id and len(own) == 1:
+            return own[0]
+        if not id:
+            raise ConfigError(f"{source} registers {', '.join(own) or 'nothing'}. Name one as {source}:Id.")
+    if id not in _entries:
+        _load_entry_points()
+    if id not in _entries:
+        own_file = "" if source else ' For one in your own file, write "path/to/file.py:Id".'
+        raise ConfigError(f'There is no environment "{id}". {suggest(id, _entries)}{own_file}')
+    return id
+
+
+@functools.cache
+def _load_entry_points() -> None:
+    """Import what installed packages name under "agentgym.envs": a module, or a function to call."""
+    import importlib.metadata
+
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            loaded = entry_point.load()
+            if callable(loaded):
+                loaded()
+        except Exception as error:  # one broken package must not hide the other environments
+            warnings.warn(
+                f"The environments of {entry_point.value} did not load: {describe(error)}", stacklevel=2
+            )

@@ -1,0 +1,70 @@
+"""Calls a user's reward functions and checks what they return."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from agentgym.core.concurrency import GivenUp, Raised, call_limited
+from agentgym.core.errors import ConfigError, InfrastructureError, describe
+from agentgym.core.tasks import Task
+from agentgym.core.tools import is_async
+
+Rewards: TypeAlias = Callable[..., Any] | Mapping[str, Callable[..., Any]]
+
+
+def by_name(rewards: Rewards | None, option: str, default_name: str) -> dict[str, Callable[..., Any]]:
+    if rewards is None:
+        return {}
+    named = dict(rewards) if isinstance(rewards, Mapping) else {default_name: rewards}
+    if not all(map(callable, named.values())):
+        raise ConfigError(f"{option} must be a function or a dict of functions by name, not {rewards!r:.60}.")
+    return named
+
+
+def finite(name: str, value: Any) -> float:
+    """A reward as a float. Anything else is the grader's fault and must not pass for a score."""
+    try:
+        if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InfrastructureError(f'The reward "{name}" is {value!r:.60}. It must be a finite number or a bool.')
+
+
+async def call_grader(
+    name: str, function: Callable[..., Any], arguments: tuple[Any, ...], seconds: float | None
+) -> Any:
+    """What a user's grading function returns. If it fails or hangs, an `InfrastructureError`."""
+    try:
+        return await call_limited(
+            functools.partial(function, *arguments), seconds, is_async=is_async(function)
+        )
+    except GivenUp:
+        raise InfrastructureError(
+            f'The reward "{name}" took over {seconds:g} s. Raise reward_timeout.'
+        ) from None
+    except Raised as raised:
+        raise InfrastructureError(f'The reward "{name}" raised {describe(raised.error)}') from raised.error
+
+
+async def score(
+    functions: Mapping[str, Callable[..., Any]], arguments: tuple[Any, ...], seconds: float | None
+) -> dict[str, float]:
+    """Named rewards. A function returns a number, or a dict of numbers by name."""
+    rewards: dict[str, float] = {}
+    for name, function in functions.items():
+        result = await call_grader(name, function, arguments, seconds)
+        for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
+            rewards[str(key)] = rewards.get(str(key), 0.0) + finite(key, value)
+    return rewards
+
+
+def exact_match(answer: str, task: Task) -> bool:
+    """Whether the answer is the task's `answer`, apart from case, spacing and a final full stop."""
+
+    def plain(text: object) -> str:
+        return " ".join(str(text).casefold().split()).removesuffix(".")
+
+    expected = task["answer"]
+    return plain(answer) in map(plain, expected if isinstance(expected, list) else [expected])

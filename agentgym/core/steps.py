@@ -1,0 +1,54 @@
+"""Reads what `step` returned, filling in what a plain environment may leave out."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from agentgym.core.env import Step
+from agentgym.core.errors import InfrastructureError
+from agentgym.core.messages import Message, observation_messages
+from agentgym.core.rewards import finite
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    messages: tuple[Message, ...]
+    turn_rewards: dict[str, float]
+    outcome_rewards: dict[str, float]
+    terminated: bool
+    truncated: bool
+    success: bool
+
+    @property
+    def ended(self) -> bool:
+        return self.terminated or self.truncated
+
+
+def read_step(step: Step) -> Result:
+    """Reward that `info` does not name is the outcome on the last step, and a turn reward before it."""
+    if not (
+        isinstance(step, tuple)
+        and len(step) == 5
+        and isinstance(step[0], str)
+        and isinstance(step[4], Mapping)
+    ):
+        raise InfrastructureError(
+            f"step() must return (text, reward, terminated, truncated, info), and returned {step!r:.80}."
+        )
+    observation, reward, terminated, truncated, info = step
+    ended = bool(terminated or truncated)
+    turn = {name: finite(name, value) for name, value in info.get("turn_rewards", {}).items()}
+    outcome = {name: finite(name, value) for name, value in info.get("outcome_rewards", {}).items()}
+    if outcome and not ended:
+        raise InfrastructureError(
+            'info["outcome_rewards"] belongs on the last step. Use "turn_rewards" before it.'
+        )
+    reward, named = finite("step", reward), math.fsum([*turn.values(), *outcome.values()])
+    if not math.isclose(reward, named, abs_tol=1e-9):
+        rewards, name = (outcome, "outcome") if ended else (turn, "turn")
+        rewards[name] = rewards.get(name, 0.0) + (reward - named)
+    success = ended and bool(info.get("success", math.fsum(outcome.values()) >= 1))
+    messages = observation_messages(observation, info)
+    if not messages and not ended:
+        messages = (Message("user", ""),)  # the agent is owed a turn even if there is nothing to say
+    return Result(messages, turn, outcome, bool(terminated), bool(truncated), success)

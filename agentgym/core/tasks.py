@@ -1,0 +1,280 @@
+"""Tasks, and their split into those to train on and those held out."""
+
+import collections
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, overload
+
+from agentgym.core.errors import ConfigError, nearest, suggest
+from agentgym.core.seeds import derive_fraction
+from agentgym.core.task_files import Row, no_prompt_message, read_hub_rows, read_rows
+
+Split: TypeAlias = Literal["train", "heldout"]
+Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+DEFAULT_HELDOUT = 0.1
+_KNOWN_FIELDS = {"id", "prompt", "question", "answer", "split"}
+_HELDOUT_NAMES = {
+    "heldout",
+    "held-out",
+    "held_out",
+    "held out",
+    "test",
+    "dev",
+    "val",
+    "valid",
+    "validation",
+    "eval",
+}
+
+
+class Task(Mapping[str, Any]):
+    """One problem: an id, a prompt, a split, and read-only fields by key (in any case)."""
+
+    __slots__ = ("_fields", "id", "prompt", "split")
+
+    def __init__(
+        self, id: str | int, prompt: str = "", fields: Mapping[str, Any] | None = None, split: Split = "train"
+    ) -> None:
+        self.id = str(id)
+        self.prompt = prompt
+        self.split = split
+        self._fields = dict(fields or {})
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._fields:
+            return self._fields[key]
+        for name, value in self._fields.items():
+            if name.casefold() == str(key).casefold():
+                return value
+        raise KeyError(f"{key} (task {self.id} has: {', '.join(self._fields) or 'no fields'})")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Task):
+            return (self.id, self.prompt, self._fields) == (other.id, other.prompt, other._fields)
+        return self._fields == other
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Task({self.id!r}, {self.prompt!r}, {self._fields!r}, split={self.split!r})"
+
+
+class Tasks(Sequence[Task]):
+    """A read-only sequence of tasks with distinct ids, shared by all episodes and forks."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._tasks = tuple(tasks)
+        self._by_id = {task.id: task for task in self._tasks}
+        self._splits: dict[str, Tasks] = {}
+        if len(self._by_id) < len(self._tasks):
+            [(repeated, _)] = collections.Counter(task.id for task in self._tasks).most_common(1)
+            raise ConfigError(f'Two tasks have the id "{repeated}". Give each its own.')
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Tasks": ...
+    def __getitem__(self, index: int | slice) -> "Task | Tasks":
+        return Tasks(self._tasks[index]) if isinstance(index, slice) else self._tasks[index]
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tasks, {len(self.split('heldout'))} held out>"
+
+    def by_id(self, id: str | int) -> Task:
+        if str(id) not in self._by_id:
+            raise ConfigError(f'No task has the id "{id}". {suggest(str(id), self._by_id)}')
+        return self._by_id[str(id)]
+
+    def split(self, name: str) -> "Tasks":
+        """The tasks of "train" or "heldout", in their order."""
+        if name not in ("train", "heldout"):
+            raise ConfigError(f'There is no split "{name}". {suggest(name, ["train", "heldout"])}')
+        if name not in self._splits:
+            self._splits[name] = Tasks(task for task in self._tasks if task.split == name)
+        return self._splits[name]
+
+
+def load_tasks(data: Data, *, heldout: float | Data | None = None, prompt_field: str | None = None) -> Tasks:
+    """Tasks from a file, from `hf:NAME[:CONFIG]:SPLIT`, or from rows in memory.
+
+    Args:
+        data: Each row needs `prompt` or `question`. `id` defaults to the row number from 0.
+        heldout: The share to hold out, or a second source to hold out whole. By default a `split`
+            column decides, and without one a tenth is held out.
+        prompt_field: The column that holds the prompt, if it has another name.
+    """
+    if isinstance(data, Tasks) and heldout is None:
+        return data
+    if isinstance(heldout, int | float):
+        if not 0 <= heldout <= 1:
+            raise ConfigError(f"heldout={heldout}: give a share from 0 to 1, or a second task file.")
+        return _load(_source(data), float(heldout), prompt_field)
+    return _load(_source(data), None if heldout is None else _source(heldout), prompt_field)
+
+
+class _InMemory:
+    """A cache key for rows in memory: the same object, holding the same values if it is a list."""
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.rows = rows
+        self.values = [dict(r) if type(r) is dict else r for r in rows] if isinstance(rows, list) else None
+
+    def __hash__(self) -> int:
+        return id(self.rows)
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return isinstance(other, _InMemory) and self.rows is other.rows and self.values == other.values
+        except ValueError:  # a field was replaced by an array, which has no truth value
+            return False
+
+
+_Source: TypeAlias = str | tuple[Path, Path, int, int] | _InMemory
+
+
+def _source(data: Data) -> _Source:
+    """A key that changes when the data does. Every episode makes an environment; one reading serves all."""
+    if isinstance(data, str) and data.startswith("hf:"):
+        return data
+    if isinstance(data, str | os.PathLike):
+        path = _locate(Path(data).expanduser())
+        status = path.stat()
+        return path, path.absolute(), status.st_mtime_ns, status.st_size
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise ConfigError(f"data must be a path, hf:NAME or a list of rows, not {type(data).__name__}.")
+    return _InMemory(data)
+
+
+def _locate(path: Path) -> Path:
+    folder = os.environ.get("AGENTGYM_DATA")
+    for candidate in [path, *([Path(folder) / path] if folder else [])]:
+        if candidate.is_file():
+            return candidate
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. Name the task file inside it.")
+    near = nearest(path.name, (file.name for file in path.parent.glob("*")))
+    hint = (
+        f'Did you mean "{near}"?'
+        if near
+        else "Give its path as data, or set AGENTGYM_DATA to its base folder."
+    )
+    raise ConfigError(f"{path}: no such task file. {hint}")
+
+
+@functools.lru_cache(maxsize=32)
+def _load(source: _Source, heldout: float | _Source | None, prompt_field: str | None) -> Tasks:
+    tasks = _read(source, prompt_field)
+    if heldout is None and isinstance(source, _InMemory) and _holds_tasks(source):
+        return Tasks(task for _, task in tasks)
+    if heldout is None and any("split" in task for _, task in tasks):
+        return Tasks(_in_split(task, _named_split(where, task)) for where, task in tasks)
+    if heldout is None or isinstance(heldout, float):
+        return _hold_out([task for _, task in tasks], DEFAULT_HELDOUT if heldout is None else heldout)
+    others = [task for _, task in _read(heldout, prompt_field)]
+    clash = not {task.id for _, task in tasks}.isdisjoint(task.id for task in others)
+    held = [Task(f"heldout-{task.id}" if clash else task.id, task.prompt, task, "heldout") for task in others]
+    return Tasks([*(_in_split(task, "train") for _, task in tasks), *held])
+
+
+def _holds_tasks(source: _InMemory) -> bool:
+    return isinstance(source.rows, Sequence) and all(isinstance(row, Task) for row in source.rows)
+
+
+def _in_split(task: Task, split: Split) -> Task:
+    return Task(task.id, task.prompt, task, split)
+
+
+def _named_split(where: str, task: Task) -> Split:
+    name = str(task.get("split") or "").strip().lower()
+    if name in ("train", "training"):
+        return "train"
+    if name in _HELDOUT_NAMES:
+        return "heldout"
+    raise ConfigError(
+        f'{where}: split is "{name}". Write "train" or "heldout", or pass heldout=0.1 to ignore the column.'
+    )
+
+
+def _hold_out(tasks: list[Task], share: float) -> Tasks:
+    """Split by a hash of the prompt: reordering or adding rows moves none, and repeats stay together."""
+    keys = [task.prompt for task in tasks]
+    if len(set(keys)) == 1:
+        keys = [task.id for task in tasks]
+    draws = [derive_fraction("heldout", key) for key in keys]
+    if 0 < share < 1:  # a small file still gets a task on each side, training first
+        share = min(max(share, min(draws) + 2**-53), max(draws))
+    return Tasks(_in_split(t, "heldout" if d < share else "train") for t, d in zip(tasks, draws, strict=True))
+
+
+def _read(source: _Source, prompt_field: str | None) -> list[tuple[str, Task]]:
+    prompt_fields = [prompt_field] if prompt_field else ["prompt", "question"]
+    rows: list[Row]
+    if isinstance(source, str):
+        name, rows = source, read_hub_rows(source)
+    elif isinstance(source, tuple):
+        name, rows = str(source[0]), read_rows(source[0], prompt_fields)
+    else:
+        name, rows = "data", [(f"data, row {number}", row) for number, row in enumerate(source.rows, 1)]
+    if not rows:
+        raise ConfigError(f"{name}: holds no tasks. Add a row with a prompt or a question.")
+    tasks, first_seen = [], dict[str, str]()
+    for number, (where, row) in enumerate(rows):
+        task = row if isinstance(row, Task) else _task(where, row, number, prompt_fields)
+        if task.id in first_seen:
+            raise ConfigError(
+                f'{where}: the id "{task.id}" is also at {first_seen[task.id]}. Give each its own.'
+            )
+        first_seen[task.id] = where
+        tasks.append((where, task))
+    return tasks
+
+
+def _task(where: str, row: object, number: int, prompt_fields: Sequence[str]) -> Task:
+    if not isinstance(row, Mapping):
+        raise ConfigError(f'{where}: a task is an object such as {{"prompt": "..."}}, not {row!r:.40}.')
+    fields = {}
+    for key, value in row.items():
+        name = str(key).strip()
+        name = name.lower() if name.lower() in _KNOWN_FIELDS else name
+        if name in fields:
+            raise ConfigError(f'{where}: two fields are named "{name}". Rename one.')
+        fields[name] = value
+    task = Task(number, fields=fields)
+    prompts = [task[name] for name in prompt_fields if name in task]
+    if not prompts:
+        raise ConfigError(no_prompt_message(where, prompt_fields, list(fields)))
+    prompt = next((text for text in prompts if isinstance(text, str) and text.strip()), None)
+    if prompt is None:
+        raise ConfigError(
+            f"{where}: the prompt must be text, and is {prompts[0]!r:.40}. Fill or remove the row."
+        )
+    given_id = fields.get("id")
+    return Task(number if given_id in (None, "") else str(given_id).strip(), prompt, fields)
+
+
+@functools.cache
+def numbered_tasks() -> Tasks:
+    """Tasks with no content, for an environment that draws each episode from its seed."""
+    return Tasks(Task(number, split="train" if number < 10_000 else "heldout") for number in range(11_000))

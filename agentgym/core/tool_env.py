@@ -1,0 +1,314 @@
+"""An environment made of Python functions, a task file and a reward."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from agentgym.core import rewards
+from agentgym.core.concurrency import GivenUp, Raised, call_limited
+from agentgym.core.env import Env, Info, Start, Step, not_running
+from agentgym.core.errors import AgentGymError, ConfigError, ForkError, InfrastructureError, describe, suggest
+from agentgym.core.isolation import call_isolated
+from agentgym.core.messages import Action, Message, ToolCall, observation_entry, observation_text
+from agentgym.core.observations import MIN_OBSERVATION_CHARS, bound
+from agentgym.core.options import check_count, check_seconds
+from agentgym.core.tasks import Data, Task, load_tasks
+from agentgym.core.tools import Tool, function_tool, is_async, method_tools, result_text
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What a `ToolEnv` was made with. Forks share it, and it is never sent to a worker process."""
+
+    tools: dict[str, Tool]
+    reward: dict[str, Callable[..., Any]]
+    turn_reward: dict[str, Callable[..., Any]]
+    success: Callable[..., Any] | None
+    oracle: Callable[[Task], Iterable[Action]] | None
+
+
+class ToolEnv(Env):
+    """The agent calls tools until it writes text with no call, which is its final answer.
+
+    Functions passed as `tools` must be stateless. For state, subclass: mark methods with
+    `@agentgym.tool`, start each episode in `setup`, and score it in `grade`.
+
+    Args:
+        tools: Functions, sync or async. A parameter annotated `Task` is filled in and hidden.
+        data: A task file, `hf:NAME[:CONFIG]:SPLIT`, or a list of rows.
+        reward: `reward(answer, task)`, or a dict of them by name. Defaults to `grade`.
+        turn_reward: `turn_reward(call, result, task)` for every call, or a dict of them by name.
+        success: `success(answer, task)`. Defaults to an outcome reward of at least 1.
+        oracle: `oracle(task)` gives the actions of a reference solution.
+        system_prompt: Instructions that come before the tools' descriptions.
+        examples: Worked turns shown before the task.
+        heldout: The share of tasks to hold out, or a second task file.
+        prompt_field: The column that holds the prompt, if not `prompt` or `question`.
+        max_turns: The episode is truncated, ungraded, after this many.
+        max_calls: Calls that are run in one turn, in order. The agent is warned of any more.
+        max_observation_chars: Longer observations lose their middle.
+        tool_timeout: Seconds before a call is given up, or None.
+        reward_timeout: Seconds before a reward function counts as failed, or None.
+        isolation: "thread" abandons a call at its limit; "process" kills it.
+    """
+
+    shared = ("_setup",)
+
+    def __init__(
+        self,
+        tools: Sequence[Callable[..., Any]] = (),
+        data: Data | None = None,
+        reward: rewards.Rewards | None = None,
+        *,
+        turn_reward: rewards.Rewards | None = None,
+        success: Callable[[str, Task], Any] | None = None,
+        oracle: Callable[[Task], Iterable[Action]] | None = None,
+        system_prompt: str | None = None,
+        examples: Sequence[Message] | None = None,
+        heldout: float | Data | None = None,
+        prompt_field: str | None = None,
+        max_turns: int = 8,
+        max_calls: int = 8,
+        max_observation_chars: int = 4000,
+        tool_timeout: float | None = 30.0,
+        reward_timeout: float | None = 60.0,
+        isolation: Literal["thread", "process"] = "thread",
+    ) -> None:
+        self.max_turns = check_count("max_turns", max_turns, 1)
+        self.max_calls = check_count("max_calls", max_calls, 1)
+        self.max_observation_chars = check_count(
+            "max_observation_chars", max_observation_chars, MIN_OBSERVATION_CHARS
+        )
+        self.tool_timeout = check_seconds("tool_timeout", tool_timeout)
+        self.reward_timeout = check_seconds("reward_timeout", reward_timeout)
+        if isolation not in ("thread", "process"):
+            raise ConfigError(
+                f'There is no isolation "{isolation}". {suggest(str(isolation), ["thread", "process"])}'
+            )
+        self.isolation = isolation
+        self._setup = _Setup(
+            _tools_by_name(type(self), tools),
+            rewards.by_name(reward, "reward", "outcome"),
+            rewards.by_name(turn_reward, "turn_reward", "turn"),
+            success,
+            oracle,
+        )
+        self.tools = [tool.schema for tool in self._setup.tools.values()]
+        if system_prompt is not None:
+            self.system_prompt = system_prompt
+        if examples is not None:
+            self.examples = tuple(examples)
+        if data is not None:
+            self.tasks = load_tasks(data, heldout=heldout, prompt_field=prompt_field)
+        elif type(self) is ToolEnv:
+            raise ConfigError(
+                'This environment has no tasks. Pass data="tasks.jsonl" (in a recipe: env.data=...).'
+            )
+        if (
+            data is not None
+            and reward is None
+            and type(self).grade is ToolEnv.grade
+            and "answer" not in self.tasks[0]
+        ):
+            raise ConfigError(
+                'The tasks have no "answer" to match. Add that column, or pass reward=function.'
+            )
+        self._running = self._abandoned = False
+        self._turn = 0
+        self._answer: str | None = None
+        self._turn_rewards: dict[str, float] = {}
+
+    def setup(self, task: Task) -> Any:
+        """Make an episode's state. May be async, and may return the prompt in place of the task's."""
+
+    def grade(self, answer: str) -> Any:
+        """The outcome reward: a number or a dict by name. May be async. By default, an exact match."""
+        return rewards.exact_match(answer, self.task)
+
+    def finish(self, answer: str = "") -> None:
+        """From inside a tool: end the episode after this call, and grade `answer`."""
+        self._answer = str(answer)
+
+    def add_reward(self, name: str, value: float) -> None:
+        """From inside a tool: add to this turn's reward of that name."""
+        self._turn_rewards[name] = self._turn_rewards.get(name, 0.0) + rewards.finite(name, value)
+
+    def oracle(self) -> Action:
+        if self._setup.oracle is None:
+            return super().oracle()
+        actions = list(self._setup.oracle(self.task))
+        return actions[min(self._turn, len(actions) - 1)]
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        if not hasattr(self, "_setup"):
+            raise ConfigError(f"{type(self).__name__}.__init__ must call super().__init__(**options).")
+        if self._abandoned:
+            raise AgentGymError("A tool that was given up may still change this environment. Make a new one.")
+        prompt, info = await super().areset(seed=seed, options=options)
+        self._turn, self._answer = 0, None
+        if type(self).setup is not ToolEnv.setup:
+            try:
+                own = await call_limited(
+                    functools.partial(self.setup, self.task), None, is_async=is_async(self.setup)
+                )
+            except Raised as raised:
+                raise raised.error from raised.error.__cause__
+            prompt = prompt if own is None else own
+        self._running = True
+        return prompt, info
+
+    async def astep(self, action: Action) -> Step:
+        message = Message.from_action(action)
+        if not self._running:
+            raise not_running()
+        self._running = False  # stays so if this step fails or is cancelled half-way
+        self._turn += 1
+        self._turn_rewards = {}
+        if not message.tool_calls:
+            self._answer = message.content
+        replies = bound(await self._run_calls(message.tool_calls), self.max_observation_chars)
+        for call, reply in zip(message.tool_calls, replies, strict=False):
+            arguments = (call, reply.content, self.task)
+            for name, value in (
+                await rewards.score(self._setup.turn_reward, arguments, self.reward_timeout)
+            ).items():
+                self.add_reward(name, value)
+        answer = None if self._abandoned else self._answer
+        truncated = answer is None and (self._abandoned or self._turn >= self.max_turns)
+        info: Info = {
+            "messages": list(map(observation_entry, replies)),
+            "turn_rewards": dict(self._turn_rewards),
+        }
+        if answer is not None:
+            info |= await self._outcome(answer)
+        elif truncated:
+            info |= {"outcome_rewards": {}, "success": False}
+        else:
+            self._running = True
+        reward = math.fsum([*info["turn_rewards"].values(), *info.get("outcome_rewards", {}).values()])
+        return observation_text(replies), reward, answer is not None, truncated, info
+
+    def fork(self) -> Self:
+        if self._abandoned:
+            raise ForkError("A tool that was given up may still change this episode, so it cannot be forked.")
+        return super().fork()
+
+    async def _outcome(self, answer: str) -> Info:
+        if self._setup.reward:
+            outcome = await rewards.score(self._setup.reward, (answer, self.task), self.reward_timeout)
+        else:
+            outcome = await rewards.score({"outcome": self.grade}, (answer,), self.reward_timeout)
+        success = math.fsum(outcome.values()) >= 1
+        if self._setup.success is not None:
+            success = await rewards.call_grader(
+                "success", self._setup.success, (answer, self.task), self.reward_timeout
+            )
+        return {"outcome_rewards": outcome, "success": bool(success)}
+
+    async def _run_calls(self, calls: Sequence[ToolCall]) -> list[Message]:
+        replies = []
+        for call in calls[: self.max_calls]:
+            body, error = await self._run(call)
+            # Text with a lone surrogate, as from a badly decoded file, can be neither tokenised nor printed.
+            body = body.encode(errors="replace").decode()
+            replies.append(Message("tool", f"Error: {body}" if error else body, call_id=call.id, error=error))
+            if self._answer is not None or self._abandoned:
+                return replies
+        if len(calls) > self.max_calls:
+            replies[0] = replace(
+                replies[0], warning=f"Only the first {self.max_calls} of {len(calls)} calls ran."
+            )
+        return replies
+
+    async def _run(self, call: ToolCall) -> tuple[str, str | None]:
+        """The result's text, and the kind of failure if it failed."""
+        if call.error:
+            return f"could not read the call: {call.error}", "malformed"
+        tool = self._setup.tools.get(call.name)
+        if tool is None:
+            return f'there is no tool "{call.name}". {suggest(call.name, self._setup.tools)}', "unknown_tool"
+        try:
+            args, kwargs = tool.bind(call.arguments, self.task)
+        except AgentGymError as error:
+            return str(error), "arguments"
+        try:
+            return await self._invoke(tool, args, kwargs), None
+        except GivenUp as given_up:
+            self._abandoned = tool.is_method and given_up.running
+            return f"{tool.name} timed out after {self.tool_timeout:g} s.", "timeout"
+        except Raised as raised:
+            if isinstance(raised.error, InfrastructureError):
+                raise raised.error from raised.error.__cause__
+            return f"{tool.name} failed: {describe(raised.error)}", "raised"
+
+    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
+        text: str
+        if self.isolation == "thread":
+            call = functools.partial(tool.function, *([self] if tool.is_method else []), *args, **kwargs)
+            text = await call_limited(
+                functools.partial(_as_text, call), self.tool_timeout, is_async=tool.is_async
+            )
+        elif tool.is_method:
+            state = {name: value for name, value in vars(self).items() if name not in _STAYS_IN_PARENT}
+            call = functools.partial(_call_on_state, type(self), state, tool.function, args, kwargs)
+            text, state = await call_isolated(call, self.tool_timeout)
+            kept = {
+                name: vars(self)[name] for name in (*_STAYS_IN_PARENT, *self.shared) if name in vars(self)
+            }
+            self.__dict__ = state | kept
+        else:
+            call = functools.partial(_as_text, functools.partial(tool.function, *args, **kwargs))
+            text = await call_isolated(call, self.tool_timeout)
+        return text
+
+
+_STAYS_IN_PARENT = ("_setup", "tasks", "spec")
+
+
+def _as_text(call: Callable[[], Any]) -> Any:
+    """The call's result as text, or a coroutine for it. A result that cannot be written is the tool's fault."""
+    result = call()
+    if not inspect.isawaitable(result):
+        return result_text(result)
+
+    async def later() -> str:
+        return result_text(await result)
+
+    return later()
+
+
+def _call_on_state(
+    cls: type[ToolEnv],
+    state: dict[str, Any],
+    method: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """In a worker: run a method on a copy of the episode, and send back the state that it leaves."""
+    env = object.__new__(cls)
+    env.__dict__ = state
+    text = _as_text(functools.partial(method, env, *args, **kwargs))
+
+    async def later() -> tuple[str, dict[str, Any]]:
+        return await text, state
+
+    return (text, state) if isinstance(text, str) else later()
+
+
+def _tools_by_name(cls: type, functions: Sequence[Callable[..., Any]]) -> dict[str, Tool]:
+    if not isinstance(functions, list | tuple):
+        raise ConfigError(f"tools must be a list of functions, not {functions!r:.60}.")
+    tools: dict[str, Tool] = {}
+    for tool in [*method_tools(cls), *map(function_tool, functions)]:
+        if tool.is_method and hasattr(ToolEnv, tool.name):
+            raise ConfigError(f'The tool "{tool.name}" would replace a method of ToolEnv. Rename it.')
+        if isinstance(getattr(tool.function, "__self__", None), cls):
+            raise ConfigError(
+                f"Forks would share the state of {tool.name}. Mark the method with @agentgym.tool."
+            )
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise ConfigError(f'Two tools are named "{tool.name}". Rename one.')
+    return tools

@@ -1,0 +1,147 @@
+"""Trees as JSON Lines: one tree a line, each node and each turn written once."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from agentgym.core.errors import ConfigError, describe
+from agentgym.core.messages import Message, ToolCall
+from agentgym.core.tree import Episode, Node, Tree, Turn
+
+FORMAT = 1
+
+
+def _record(value: Any, **replaced: Any) -> dict[str, Any]:
+    """A dataclass's fields, less those at their default."""
+    record = {
+        f.name: getattr(value, f.name)
+        for f in fields(value)
+        if f.init and getattr(value, f.name) != f.default
+    }
+    return record | replaced
+
+
+def _message_record(message: Message) -> dict[str, Any]:
+    calls = [_record(call, arguments=_plain(call.arguments)) for call in message.tool_calls]
+    return _record(message, tool_calls=calls) if calls else _record(message)
+
+
+def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments as strict JSON. A model can write NaN, a set or bytes, which are kept as their repr."""
+    plain = {}
+    for name, value in arguments.items():
+        try:
+            json.dumps(value, allow_nan=False)
+            plain[name] = value
+        except (TypeError, ValueError):
+            plain[name] = repr(value)
+    return plain
+
+
+def tree_line(tree: Tree) -> str:
+    nodes: dict[Node | None, int] = {node: index for index, node in enumerate(tree.nodes())}
+    distinct_turns = dict.fromkeys(turn for episode in tree.episodes for turn in episode.turns)
+    turns = {turn: index for index, turn in enumerate(distinct_turns)}
+    record = {
+        "format": FORMAT,
+        "env": tree.env,
+        "task": tree.task,
+        "step": tree.step,
+        "seed": tree.seed,
+        "nodes": [
+            _record(node, parent=nodes.get(node.parent), messages=list(map(_message_record, node.messages)))
+            for node in nodes
+            if node is not None
+        ],
+        "turns": [
+            _record(t, action=nodes[t.action], observation=nodes.get(t.observation), rewards=dict(t.rewards))
+            for t in turns
+        ],
+        "episodes": [
+            {f.name: getattr(e, f.name) for f in fields(e)}
+            | {"prompt": nodes.get(e.prompt), "turns": [turns[turn] for turn in e.turns]}
+            | {"outcome_rewards": dict(e.outcome_rewards)}
+            for e in tree.episodes
+        ],
+    }
+    return json.dumps(record, separators=(",", ":")) + "\n"
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _tree(record: dict[str, Any]) -> Tree:
+    nodes: dict[int | None, Any] = {None: None}
+    for index, node in enumerate(record["nodes"]):
+        messages = tuple(
+            Message(
+                **message | {"tool_calls": tuple(ToolCall(**call) for call in message.get("tool_calls", ()))}
+            )
+            for message in node["messages"]
+        )
+        values = {name: _tuples(value) for name, value in node.items()}
+        nodes[index] = Node(**values | {"parent": nodes[node["parent"]], "messages": messages})
+    turns = [
+        Turn(**turn | {"action": nodes[turn["action"]], "observation": nodes[turn["observation"]]})
+        for turn in record["turns"]
+    ]
+    episodes = tuple(
+        Episode(
+            **episode
+            | {
+                "prompt": nodes[episode["prompt"]],
+                "turns": tuple(turns[index] for index in episode["turns"]),
+                "advantages": _tuples(episode["advantages"]),
+            }
+        )
+        for episode in record["episodes"]
+    )
+    return Tree(record["env"], record["task"], episodes, record["step"], record["seed"])
+
+
+def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
+    """The trees of one file, or of a whole run folder in the order of their steps.
+
+    A last line that was cut short, as a live or killed run leaves it, is passed over.
+    """
+    path = Path(path)
+    folder = path / "trees" if (path / "trees").is_dir() else path
+    if not path.exists() or (path.is_dir() and folder.name != "trees"):
+        raise ConfigError(f"{path} is neither a file of trees nor a run folder.")
+    files = sorted(folder.glob("*.jsonl"), key=_file_order) if path.is_dir() else [path]
+    return (tree for file in files for tree in _read_file(file))
+
+
+def _file_order(file: Path) -> tuple[str, bool]:
+    step, _, kind = file.stem.partition("-")
+    return step.zfill(20), kind != "train"
+
+
+def _read_file(path: Path) -> Iterator[Tree]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line.decode("utf-8-sig"))
+                tree = _tree(record) if record["format"] == FORMAT else None
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                if (
+                    isinstance(error, ValueError)
+                    and line.startswith(b"{")
+                    and not line.endswith((b"\n", b"\r"))
+                ):
+                    return
+                raise ConfigError(
+                    f"{path}, line {number}: not a tree ({describe(error)}). Restore or remove the line."
+                ) from error
+            if tree is None:
+                raise ConfigError(
+                    f"{path}, line {number}: format {record['format']}, but this release reads {FORMAT}. "
+                    "Upgrade agentgym."
+                )
+            yield tree

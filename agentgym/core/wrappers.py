@@ -1,0 +1,80 @@
+"""Gymnasium wrappers round an environment: forking and driving them without losing one."""
+
+import copy
+from typing import Any, Self, TypeVar
+
+import gymnasium
+import numpy as np
+
+from agentgym.core.env import Env, Start, Step
+from agentgym.core.errors import ConfigError, ForkError, describe
+from agentgym.core.messages import Action
+
+AnyEnv = TypeVar("AnyEnv", bound=gymnasium.Env[Any, Any])
+
+
+def fork(env: AnyEnv) -> AnyEnv:
+    """Fork an environment together with its Gymnasium wrappers, or raise `ForkError`."""
+    if isinstance(env, Env):
+        return env.fork()
+    inner = env.unwrapped
+    if not isinstance(inner, Env):
+        raise ForkError(f"{type(inner).__name__} is not an agentgym.Env, so it has no fork().")
+    twin = inner.fork()
+    try:
+        return copy.deepcopy(env, {id(inner): twin, id(inner.spec): inner.spec})
+    except Exception as error:
+        twin.close()
+        raise ForkError(
+            f"A wrapper in {env} could not be copied ({describe(error)}). Fork first, then wrap each fork."
+        ) from error
+
+
+class _Wrapped(Env):
+    """Gives a stack of wrappers, which has only sync methods, the whole contract."""
+
+    def __init__(self, outer: gymnasium.Env[Any, Any], inner: Env) -> None:
+        self.outer, self.inner = outer, inner
+        self.spec, self.tasks, self.replayable = inner.spec, inner.tasks, inner.replayable
+        self._follow()
+
+    def _follow(self) -> None:
+        for name in ("system_prompt", "tools", "examples", "forkable", "task", "_np_random"):
+            setattr(self, name, getattr(self.inner, name, None))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        start = self.outer.reset(seed=seed, options=options)
+        self._follow()
+        return start
+
+    def step(self, action: Action) -> Step:
+        observation, reward, terminated, truncated, info = self.outer.step(action)
+        self._follow()
+        if truncated:
+            info.setdefault("success", False)  # a wrapper's time limit knows nothing of success
+        return observation, float(reward), terminated, truncated, info
+
+    def fork(self) -> Self:
+        outer = fork(self.outer)
+        assert isinstance(outer.unwrapped, Env)
+        return type(self)(outer, outer.unwrapped)
+
+    def close(self) -> None:
+        self.outer.close()
+
+    def oracle(self) -> Action:
+        return self.inner.oracle()
+
+    def random_action(self, rng: np.random.Generator) -> Action:
+        return self.inner.random_action(rng)
+
+
+def as_env(env: object) -> Env:
+    """The environment itself, or an adapter if it is inside Gymnasium wrappers."""
+    if isinstance(env, Env):
+        return env
+    if isinstance(env, gymnasium.Wrapper) and isinstance(env.unwrapped, Env):
+        return _Wrapped(env, env.unwrapped)
+    raise ConfigError(
+        f"{type(env).__name__} is not an environment. Subclass agentgym.Env or agentgym.ToolEnv."
+    )
