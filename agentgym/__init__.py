@@ -1,0 +1,66 @@
+"""A gym for multi-turn LLM agents: tool environments that fork, trained on one token tree."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from agentgym import envs as _built_in_envs  # noqa: F401  (registers them)
+from agentgym.core.env import Env
+from agentgym.core.errors import AgentGymError, ConfigError, ForkError, InfrastructureError
+from agentgym.core.messages import Message, ToolCall
+from agentgym.core.registry import list_envs, make, register
+from agentgym.core.tasks import Task, load_tasks
+from agentgym.core.tool_env import ToolEnv
+from agentgym.core.tools import tool
+from agentgym.core.tree import Episode, Tree
+from agentgym.core.tree_files import read_trees
+from agentgym.core.wrappers import fork
+
+if TYPE_CHECKING:
+    from agentgym.core.check import check
+    from agentgym.rollout.collect import collect
+    from agentgym.rollout.play import play
+    from agentgym.trainers.train import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "AgentGymError",
+    "ConfigError",
+    "Env",
+    "Episode",
+    "ForkError",
+    "InfrastructureError",
+    "Message",
+    "Task",
+    "ToolCall",
+    "ToolEnv",
+    "Tree",
+    "check",
+    "collect",
+    "fork",
+    "list_envs",
+    "load_tasks",
+    "make",
+    "play",
+    "read_trees",
+    "register",
+    "tool",
+    "train",
+]
+
+# Loaded on first use, to keep `import agentgym` quick.
+_LAZY = {
+    "check": "core.check",
+    "collect": "rollout.collect",
+    "play": "rollout.play",
+    "train": "trainers.train",
+}
+
+if not TYPE_CHECKING:  # a type checker should still flag a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'agentgym' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"agentgym.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

@@ -1,0 +1,54 @@
+"""What the collector needs of an agent, and what a model agent needs of a policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from agentgym.core.env import Env
+from agentgym.core.messages import Message, Schema
+from agentgym.core.tree import Node, StopReason
+
+
+class Agent(Protocol):
+    """Grows a tree by one node at a time.
+
+    An agent keeps nothing about an episode: the path above a node is the whole history. That is what
+    lets one agent serve every episode, and continue any of them from any turn.
+    """
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that a path may hold, if there is such a limit."""
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Node: ...
+
+    async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node: ...
+
+    def observe(self, action: Node, messages: Sequence[Message]) -> Node: ...
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: Sequence[int]
+    max_tokens: int
+    seed: int
+    temperature: float = 1.0
+    """0 takes the likeliest token, and reports log-probs at temperature 1."""
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: tuple[int, ...]
+    """Exactly as sampled, with the stop token if there was one."""
+    logprobs: tuple[float, ...]
+    """After temperature, over the whole vocabulary."""
+    stop_reason: StopReason
+    version: int = 0
+
+
+class Policy(Protocol):
+    """Tokens in, tokens out."""
+
+    async def generate(self, request: Request) -> Completion: ...

@@ -1,0 +1,192 @@
+"""Turns messages into nodes of tokens, and sampled tokens into messages.
+
+A history is only ever appended to. The template is asked for the first prompt, and after that only for
+what it puts between the end of one reply and the start of the next, so sampled tokens are never
+encoded again and a template that would rewrite earlier turns gets no chance to.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+from agentgym.agents.agent import Completion
+from agentgym.agents.compact_calls import describe_tools, parse_compact, write_example_call
+from agentgym.agents.json_calls import parse_hermes, parse_llama
+from agentgym.agents.template import MARK, Template
+from agentgym.core.errors import ConfigError
+from agentgym.core.messages import Message, Schema, ToolCall
+from agentgym.core.tree import Node, Span
+
+ToolFormat: TypeAlias = Literal["hermes", "llama", "compact"]
+
+_PARSERS: dict[ToolFormat, Callable[[str, Sequence[Schema]], tuple[str, list[ToolCall]]]] = {
+    "hermes": parse_hermes,
+    "llama": parse_llama,
+    "compact": parse_compact,
+}
+_PROBE_CALL = ToolCall("probe", {"text": MARK}, "call00000")
+_PROBE_TOOL: Schema = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "Probes the template.",
+        "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}},
+    },
+}
+
+
+class Chat:
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        tool_format: ToolFormat | Literal["auto"] = "auto",
+        stop_ids: Iterable[int | None] = (),
+        template_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.template = Template(tokenizer, template_options)
+        ids = [*stop_ids, tokenizer.eos_token_id, self.template.control.get(self.template.end_of_turn)]
+        self.stop_ids = frozenset(id for id in ids if id is not None)
+        native = self._native_format()
+        if tool_format not in ("auto", "compact", native):
+            raise ConfigError(
+                f'The model\'s template does not write "{tool_format}" calls. Use "auto" or "compact".'
+            )
+        self.tool_format: ToolFormat = native if tool_format == "auto" else tool_format
+
+    def _native_format(self) -> ToolFormat:
+        """The format whose parser reads back a call that the template wrote."""
+        asked = [{"role": "user", "content": "a"}]
+        exchange = [*asked, _native_message(Message("assistant", tool_calls=[_PROBE_CALL]), str)]
+        result = _native_message(Message("tool", "RESULT0", call_id=_PROBE_CALL.id), str)
+        before = self.template.try_render(asked, [_PROBE_TOOL]) or ""
+        after = self.template.try_render([*exchange, result], [_PROBE_TOOL]) or ""
+        if "Probes the template." in before and "RESULT0" in after and self.template.end_of_turn:
+            reply = after[len(os.path.commonprefix([before, after])) :].partition(self.template.end_of_turn)[
+                0
+            ]
+            name: ToolFormat = "hermes" if "<tool_call>" in reply else "llama"
+            content, calls = _PARSERS[name](reply, [_PROBE_TOOL])
+            if calls == [replace(_PROBE_CALL, id="")] and (name == "hermes" or not content):
+                return name
+        return "compact"
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Node:
+        """The root of a tree: everything before the model's first token."""
+        shown = list(messages)
+        if tools and self.tool_format == "compact":
+            system = shown.pop(0).content if shown[0].role == "system" else ""
+            shown.insert(0, Message("system", f"{system}\n\n{describe_tools(tools)}".lstrip()))
+        if shown[0].role == "system" and not self.template.has_system_role:
+            shown[:2] = [replace(shown[1], content=f"{shown[0].content}\n\n{shown[1].content}")]
+        text = self.template.render(
+            self._conversation(shown, tools), () if self.tool_format == "compact" else tools
+        )
+        tokens, _, text = self.template.encode(text)
+        return Node(None, "prompt", tuple(messages), text, tuple(tokens))
+
+    def action(self, context: Node, completion: Completion, tools: Sequence[Schema]) -> Node:
+        """The sampled tokens as they are, with the message that they spell."""
+        text = self.template.decode(completion.tokens)
+        reply = self.template.decode(completion.tokens[:-1]) if self._closed(completion.tokens) else text
+        reasoning, reply = _split_reasoning(reply, opened=context.text.rstrip().endswith("<think>"))
+        content, calls = _PARSERS[self.tool_format](reply, tools) if tools else (reply.strip(), [])
+        message = Message.from_action(Message("assistant", content, calls, reasoning))
+        return Node(
+            context,
+            "action",
+            (message,),
+            text,
+            completion.tokens,
+            completion.logprobs,
+            completion.version,
+            completion.stop_reason,
+        )
+
+    def observation(self, action: Node, messages: Sequence[Message]) -> Node:
+        """Everything between a reply and the next one, with the tokens of bodies and warnings located."""
+        text = self._bridge(messages)
+        tokens, spans, plain = self.template.encode(text)
+        ending = self.template.end_of_turn
+        if ending and self._closed(action.tokens):
+            # Encoded first and dropped after: some tokenizers treat the start of a text differently.
+            skip = tokens.index(self.template.control[ending]) + 1
+            tokens, spans, plain = tokens[skip:], spans[skip:], plain.partition(ending)[2]
+        located: dict[str, list[Span]] = {"content": [], "warning": []}
+        for index, message in enumerate(messages):
+            for part, found in located.items():
+                if getattr(message, part):
+                    marked: dict[str, Any] = {part: "\ue000"}
+                    other = self._bridge(
+                        [*messages[:index], replace(message, **marked), *messages[index + 1 :]]
+                    )
+                    found += _tokens_within(spans, _difference(text, other))
+        body, warning = tuple(located["content"]), tuple(located["warning"])
+        return Node(action, "observation", tuple(messages), plain, tuple(tokens), body=body, warning=warning)
+
+    def _closed(self, tokens: Sequence[int]) -> bool:
+        return bool(tokens) and tokens[-1] in self.stop_ids
+
+    def _bridge(self, messages: Sequence[Message]) -> str:
+        """What the template writes after the last token of a reply's content, from its end of turn on."""
+        native = self.tool_format != "compact" and messages[0].role == "tool"
+        reply = Message("assistant", tool_calls=[_PROBE_CALL]) if native else Message("assistant", MARK)
+        text = self.template.render(self._conversation([Message("user", "a"), reply, *messages], ()))
+        text = text.partition(MARK)[2]
+        return text[text.index(self.template.end_of_turn) :] if native else text
+
+    def _conversation(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[dict[str, Any]]:
+        escape = self.template.escape
+        conversation: list[dict[str, Any]] = []
+        for message in messages:
+            if self.tool_format != "compact":
+                entry = _native_message(message, escape)
+            else:
+                calls = [write_example_call(call, tools) for call in message.tool_calls]
+                text = "\n".join(filter(None, [message.warning, message.content, *calls]))
+                entry = {"role": "user" if message.role == "tool" else message.role, "content": escape(text)}
+            if conversation and entry["role"] == conversation[-1]["role"] == "user":
+                conversation[-1]["content"] += (
+                    "\n" + entry["content"]
+                )  # many templates insist that roles alternate
+            else:
+                conversation.append(entry)
+        return conversation
+
+
+def _native_message(message: Message, escape: Callable[[str], str]) -> dict[str, Any]:
+    entry: dict[str, Any] = {"role": message.role, "content": escape(replace(message, tool_calls=()).text)}
+    if message.role == "tool":
+        entry["tool_call_id"] = message.call_id
+    if message.tool_calls:
+        entry["tool_calls"] = [
+            {
+                "type": "function",
+                "id": call.id,
+                "function": {"name": call.name, "arguments": dict(call.arguments)},
+            }
+            for call in message.tool_calls
+        ]
+    return entry
+
+
+def _split_reasoning(text: str, *, opened: bool) -> tuple[str, str]:
+    """Reasoning and reply. The prompt may have supplied the opening tag, and the closing one may never come."""
+    if not opened and not text.lstrip().startswith("<think>"):
+        return "", text
+    reasoning, _, reply = text.lstrip().removeprefix("<think>").partition("</think>")
+    return reasoning.strip(), reply
+
+
+def _difference(text: str, other: str) -> Span:
+    """The one stretch of `text` that `other` has something else in place of."""
+    start = len(os.path.commonprefix([text, other]))
+    return start, len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+
+
+def _tokens_within(spans: Sequence[Span], characters: Span) -> list[Span]:
+    first, last = characters
+    # A tokenizer that trims offsets gives a lone space an empty span, at the space's end.
+    inside = [i for i, (start, end) in enumerate(spans) if end > first and (start < last or end <= last)]
+    return [(inside[0], inside[-1] + 1)] if inside and first < last else []

@@ -1,0 +1,163 @@
+"""The `name(arguments)` form of tool call, for models whose template has none, and for people."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentgym.agents.json_calls import find_json_call
+from agentgym.core.messages import Schema, ToolCall
+
+_OPENING = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\(")
+_QUOTED_OR_BRACKET = re.compile(
+    r'""".*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\])*"|(?<!\w)\'(?:\\.|[^\'\\])*\'|[()]', re.S
+)
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+def _properties(tool: Schema) -> dict[str, Any]:
+    return dict(tool["function"].get("parameters", {}).get("properties", {}))
+
+
+def describe_tools(tools: Sequence[Schema]) -> str:
+    """The tools' signatures and descriptions, for a system prompt."""
+    lines = ["Tools:"]
+    for tool in tools:
+        function, properties = tool["function"], _properties(tool)
+        signature = ", ".join(_parameter(name, schema) for name, schema in properties.items())
+        notes = [
+            f"{name}: {schema['description']}"
+            for name, schema in properties.items()
+            if "description" in schema
+        ]
+        if shapes := function.get("parameters", {}).get("$defs"):
+            notes.append(f"Types: {json.dumps(shapes, ensure_ascii=False)}")
+        text = " ".join(" ".join([function.get("description", ""), *notes]).split())
+        lines.append(f"{function['name']}({signature}){': ' if text else ''}{text}")
+    return "\n".join([*lines, "To use a tool, reply with only the call."])
+
+
+def _parameter(name: str, schema: Mapping[str, Any]) -> str:
+    kind = _type_name(schema)
+    text = name if kind in ("", "string") else f"{name}: {kind}"
+    return f"{text} = {_literal(schema['default'])}" if "default" in schema else text
+
+
+def _type_name(schema: Mapping[str, Any]) -> str:
+    if "enum" in schema:
+        return " | ".join(map(_literal, schema["enum"]))
+    if "anyOf" in schema:
+        return " | ".join(map(_type_name, schema["anyOf"]))
+    if schema.get("type") == "array" and (items := _type_name(schema.get("items", {}))):
+        return f"array of {items}"
+    return str(schema.get("type", schema.get("$ref", "").rpartition("/")[2]))
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+
+def write_call(call: ToolCall) -> str:
+    """A call as `parse_compact` reads it back."""
+    return f"{call.name}({', '.join(f'{name}={_literal(value)}' for name, value in call.arguments.items())})"
+
+
+def write_example_call(call: ToolCall, tools: Sequence[Schema]) -> str:
+    """The shortest form of a call: by position where the order allows, since models copy their examples."""
+    order = next((list(_properties(t)) for t in tools if t["function"]["name"] == call.name), [])
+    if list(call.arguments) != order[: len(call.arguments)]:
+        return write_call(call)
+    return f"{call.name}({', '.join(map(_literal, call.arguments.values()))})"
+
+
+def parse_compact(text: str, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
+    """Split a reply into its text and its calls.
+
+    A tool's name followed by "(" is a call wherever it stands. Any other name is a call to an unknown
+    tool if it makes up the whole reply or opens one and never closes, and is otherwise ordinary text.
+    """
+    known = {tool["function"]["name"]: _properties(tool) for tool in tools}
+    text = text.strip()
+    outside, calls, kept_to, position = [], [], 0, 0
+    while opening := _OPENING.search(text, position):
+        name, position = opening[1], opening.end()
+        if name not in known and opening.start() > 0:
+            continue
+        closing = _closing_bracket(text, position)
+        if name not in known and closing is not None and text[closing + 1 :].strip(" .;"):
+            continue
+        outside.append(text[kept_to : opening.start()])
+        if closing is None:
+            calls.append(ToolCall(name, error=f'the ")" that closes {name}( is missing'))
+            kept_to = len(text)
+            break
+        calls.append(_call(name, text[position:closing], known[name]) if name in known else ToolCall(name))
+        kept_to = position = closing + 1
+    if not calls and ("<tool_call>" in text or find_json_call(text, tools) is not None):
+        return text, [ToolCall("", error="write it as name(arguments)")]
+    return "".join([*outside, text[kept_to:]]).strip(), calls
+
+
+def _closing_bracket(text: str, start: int) -> int | None:
+    depth = 1
+    for piece in _QUOTED_OR_BRACKET.finditer(text, start):
+        depth += (piece[0] == "(") - (piece[0] == ")")
+        if depth == 0:
+            return piece.start()
+    return None
+
+
+def _call(name: str, inside: str, properties: Mapping[str, Any]) -> ToolCall:
+    try:
+        positional, named = _split_arguments(inside, len(properties))
+    except ValueError as error:
+        return ToolCall(name, error=str(error))
+    if len(positional) > len(properties):
+        return ToolCall(name, error=f"too many arguments for {name}({', '.join(properties)})")
+    pairs = [*zip(properties, positional, strict=False), *named]
+    if len(dict(pairs)) < len(pairs):
+        return ToolCall(name, error="an argument is given twice")
+    return ToolCall(name, {key: _value(source, properties.get(key, {})) for key, source in pairs})
+
+
+def _parse(source: str) -> ast.expr:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a model's stray backslash is no business of the user's terminal
+        return ast.parse(source, mode="eval").body
+
+
+def _split_arguments(inside: str, count: int) -> tuple[list[str], list[tuple[str, str]]]:
+    """The source text of the positional and the named arguments."""
+    source = f"f({inside})"
+    try:
+        call = _parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        call = None
+    if isinstance(call, ast.Call) and all(keyword.arg for keyword in call.keywords):
+        return (
+            [ast.get_source_segment(source, node) or "" for node in call.args],
+            [
+                (keyword.arg or "", ast.get_source_segment(source, keyword.value) or "")
+                for keyword in call.keywords
+            ],
+        )
+    if re.search(r"""(^|[,=])\s*["']|^\s*\w+\s*=""", inside):
+        raise ValueError('check the quotes and commas; text goes in double quotes, as in name("text")')
+    return [part.strip() for part in ([inside] if count == 1 else inside.split(","))], []
+
+
+def _value(source: str, schema: Mapping[str, Any]) -> Any:
+    """A literal's value. Nothing is evaluated: any other expression is passed on as its text."""
+    wants_text = schema.get("type") == "string"
+    try:
+        value = ast.literal_eval(_JsonWords().visit(_parse(f"({source})")))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError):
+        return source
+    return source if wants_text and isinstance(value, int | float | complex) else value
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node

@@ -1,0 +1,126 @@
+"""An unmodified transformers model, run over a trie of tokens in place of a batch of rows."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agentgym.core.errors import ConfigError
+
+_MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class LanguageModel:
+    """A causal model split into body and head, so that logits are made only where they are needed.
+
+    `module` is a transformers model or a PEFT wrapper of one. With `autocast`, the arithmetic is done
+    in that type while the weights keep theirs.
+    """
+
+    def __init__(self, module: Any, *, autocast: torch.dtype | None = None) -> None:
+        self.module = module.eval()  # dropout would make the sampler and the trainer disagree
+        self.autocast = autocast
+        self.version = 0
+        """The number of updates so far. Whoever changes the weights raises it, which drops cached prefixes."""
+        self._base = module.get_base_model() if hasattr(module, "peft_config") else module
+        self._config = self._base.config.get_text_config()
+        self.device: torch.device = self._base.device
+        self.context_length: int | None = getattr(self._config, "max_position_embeddings", None)
+        self._layer_types = set(getattr(self._config, "layer_types", None) or ())
+        with torch.no_grad():
+            self._check_head()
+            self.branches = self._can_branch()
+            """Whether a mask can keep branches apart. Recurrent and hybrid models must run row by row."""
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+    def run_row(
+        self, tokens: Sequence[int], cache: Any = None, *, use_cache: bool = False
+    ) -> tuple[Tensor, Any]:
+        """Hidden states [tokens, width] of an ordinary sequence, and the model's own cache."""
+        with self._precision():
+            output = self._base.base_model(input_ids=self.tensor([tokens]), cache=cache, use_cache=use_cache)
+        return output.last_hidden_state[0], getattr(output, "cache", None)
+
+    def run_trie(
+        self, tokens: Tensor, depths: Tensor, visible: Tensor, key_depths: Tensor, cache: Any = None
+    ) -> Tensor:
+        """Hidden states [tokens, width], where `visible` [tokens, keys] marks each token's path."""
+        masks = {kind: self._mask(kind, visible, depths, key_depths) for kind in self._attention_kinds()}
+        with self._precision():
+            output = self._base.base_model(
+                input_ids=tokens[None],
+                position_ids=depths[None],
+                attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
+                cache=cache,
+                use_cache=cache is not None,
+            )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[positions, vocabulary], in float32 or better."""
+        head = self._base.get_output_embeddings()
+        with self._precision():
+            logits: Tensor = head(hidden.to(head.weight.dtype))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if scale := getattr(self._config, "logit_scale", None):
+            logits = logits * scale
+        if divisor := getattr(self._config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def _attention_kinds(self) -> set[str]:
+        windowed = getattr(self._config, "sliding_window", None)
+        return self._layer_types or {"sliding_attention" if windowed else "full_attention"}
+
+    def _mask(self, kind: str, visible: Tensor, depths: Tensor, key_depths: Tensor) -> Tensor:
+        if kind == "sliding_attention":
+            visible = visible & (key_depths[None, :] > depths[:, None] - self._config.sliding_window)
+        # Additive, because eager attention adds its mask to the scores: a boolean one is silently wrong.
+        dtype = self.autocast or self._base.dtype
+        mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=self.device)
+        return mask.masked_fill_(visible, 0)[None, None]
+
+    def _close(self, got: Tensor, expected: Tensor) -> bool:
+        exact = self.autocast is None and self._base.dtype in (torch.float32, torch.float64)
+        return bool((got - expected).norm() <= (1e-3 if exact else 0.1) * expected.norm())
+
+    def _check_head(self) -> None:
+        tokens = [5, 6, 7]
+        with self._precision():
+            expected = self._base(input_ids=self.tensor([tokens]), use_cache=False).logits[0]
+        if not expected.isfinite().all():
+            raise ConfigError(
+                "The model's logits are not finite. Its weights are damaged; load another copy."
+            )
+        if not self._close(self.logits(self.run_row(tokens)[0]), expected):
+            raise ConfigError(
+                f"{type(self._base).__name__} transforms its logits in a way that agentgym does not reproduce. "
+                "Choose a model of another architecture."
+            )
+
+    def _can_branch(self) -> bool:
+        """Trust the config's no, but test its yes: a position bias, for one, ignores `position_ids`."""
+        if self._layer_types - _MASKABLE_LAYERS or getattr(self._base, "_is_stateful", False):
+            return False
+        if "local" in getattr(self._config, "attention_layers", ()):
+            return False  # a window that the model applies itself, by index and not by depth
+        if "dynamic" in (rope := str(getattr(self._config, "rope_parameters", ""))) or "longrope" in rope:
+            return False  # these rotations depend on the longest position in the pass
+        tokens, depths = self.tensor([5, *range(8, 20), 6, 7]), self.tensor([*range(13), 1, 2])
+        visible = torch.ones(15, 15, dtype=torch.bool, device=self.device).tril()
+        visible[13:, 1:13] = False
+        try:
+            branched = self.run_trie(tokens, depths, visible, depths)[13:]
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return False
+        return self._close(branched, self.run_row([5, 6, 7])[0][1:])

@@ -1,0 +1,153 @@
+"""Samples from a model in this process. Requests join and leave the batch at every token."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import queue
+import random
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from agentgym.agents.agent import Completion, Request
+from agentgym.agents.language_model import LanguageModel
+from agentgym.agents.prefix_cache import Cursor, PrefixCache, RowCache
+from agentgym.core.errors import InfrastructureError, describe
+from agentgym.core.tree import StopReason
+
+
+class _Job:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.future: concurrent.futures.Future[Completion] = concurrent.futures.Future()
+        self.cursor = Cursor(list(request.tokens))
+        self.random = random.Random(request.seed)  # its own, so that its draws do not depend on the batch
+        self.logprobs: list[float] = []
+        self.room = len(request.tokens) + request.max_tokens
+        self.version = 0
+
+    @property
+    def sampled(self) -> list[int]:
+        return self.cursor.tokens[len(self.request.tokens) :]
+
+
+def sample(
+    logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]
+) -> tuple[list[int], list[float]]:
+    """A token for each row by inverse transform of its uniform draw, and its log-prob after temperature."""
+    scale = logits.new_tensor([temperature or 1.0 for temperature in temperatures])
+    logprobs = torch.log_softmax(logits / scale[:, None], dim=-1)
+    cumulative = logprobs.exp().cumsum(-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise InfrastructureError(
+            "The model's logits are not finite. Lower the learning rate, or use float32."
+        )
+    # A point in (0, total], so that the token found never has probability 0.
+    points = (1 - logits.new_tensor(draws)[:, None]).clamp_min(1e-30) * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, points)[:, 0].clamp_max(logits.shape[-1] - 1)
+    if 0 in temperatures:
+        tokens = torch.where(logits.new_tensor(temperatures) == 0, logits.argmax(-1), tokens)
+    return tokens.tolist(), logprobs.gather(-1, tokens[:, None])[:, 0].tolist()
+
+
+class LocalPolicy:
+    """The model runs in one thread of its own, so that environments keep stepping meanwhile.
+
+    Args:
+        decode: Turns tokens into text, to find stop strings.
+        max_batch: The most requests in one forward pass.
+        cache_tokens: The budget of the KV cache. Requests wait for room, but one always runs.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        decode: Callable[[Sequence[int]], str],
+        *,
+        max_batch: int = 32,
+        cache_tokens: int = 32_768,
+    ) -> None:
+        self._model, self._decode = model, decode
+        self._max_batch, self._cache_tokens = max_batch, cache_tokens
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="agentgym-policy")
+        self._waiting: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._drop_cache()
+
+    async def generate(self, request: Request) -> Completion:
+        if not request.tokens or request.max_tokens < 1:
+            raise ValueError("A request needs a prompt and room for at least one token.")
+        job = _Job(request)
+        self._waiting.put(job)
+        self._thread.submit(self._serve)
+        return await asyncio.wrap_future(job.future)
+
+    def release(self) -> None:
+        """Wait until the model is idle, and free the cache's memory."""
+        self._thread.submit(self._drop_cache).result()
+
+    def _drop_cache(self) -> None:
+        model = self._model
+        self.cache = PrefixCache(model, self._cache_tokens) if model.branches else RowCache(model)
+        self._cached_version = model.version
+
+    def _serve(self) -> None:
+        pending: list[_Job] = []
+        while True:
+            while not self._waiting.empty():
+                pending.append(self._waiting.get())
+            if not (pending := [job for job in pending if not job.future.done()]):
+                return
+            batch = self._admit(pending)
+            try:
+                self._advance(batch)
+            except Exception as error:
+                failure = InfrastructureError(f"The model failed while sampling: {describe(error)}")
+                failure.__cause__ = error
+                for job in batch:
+                    with contextlib.suppress(concurrent.futures.InvalidStateError):
+                        job.future.set_exception(failure)
+                self._drop_cache()  # it may hold slots that were never written
+
+    def _admit(self, pending: list[_Job]) -> list[_Job]:
+        """The oldest that fit. A job that has begun therefore stays in the batch until it ends."""
+        room = self._cache_tokens
+        for count, job in enumerate(pending):
+            room -= job.room
+            if count == self._max_batch or (count and room < 0):
+                return pending[:count]
+        return pending
+
+    @torch.inference_mode()
+    def _advance(self, batch: list[_Job]) -> None:
+        if self._cached_version != self._model.version:
+            self._drop_cache()
+            for job in batch:
+                job.cursor = Cursor(job.cursor.tokens)
+        ready, hidden = self.cache.advance([job.cursor for job in batch])
+        if not (jobs := [batch[index] for index in ready]):
+            return
+        temperatures, draws = [job.request.temperature for job in jobs], [job.random.random() for job in jobs]
+        for job, token, logprob in zip(
+            jobs, *sample(self._model.logits(hidden), temperatures, draws), strict=True
+        ):
+            if not job.logprobs:
+                job.version = self._cached_version
+            job.cursor.tokens.append(token)
+            job.logprobs.append(logprob)
+            if reason := self._stop_reason(job):
+                with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled meanwhile
+                    job.future.set_result(
+                        Completion(tuple(job.sampled), tuple(job.logprobs), reason, job.version)
+                    )
+
+    def _stop_reason(self, job: _Job) -> StopReason | None:
+        request = job.request
+        if job.cursor.tokens[-1] in request.stop_ids:
+            return "stop"
+        if request.stop_strings:
+            longest = max(len(text.encode()) for text in request.stop_strings)  # a token is at least a byte
+            tail = self._decode(job.sampled[-longest - 1 :])
+            if any(text in tail for text in request.stop_strings):
+                return "stop"
+        return "length" if len(job.logprobs) >= request.max_tokens else None

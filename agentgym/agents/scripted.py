@@ -1,0 +1,70 @@
+"""Agents that are Python functions and work in text alone: the oracle, the random agent, and the user's."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+
+import numpy as np
+
+from agentgym.core.concurrency import in_thread
+from agentgym.core.env import Env
+from agentgym.core.errors import ConfigError
+from agentgym.core.messages import Action, Message, Schema, observation_text
+from agentgym.core.tools import is_async
+from agentgym.core.tree import Node
+
+Choose = Callable[[Node, Env, int], Awaitable[Action]]
+AgentFunction = Callable[[list[Message], Sequence[Schema]], Action | Awaitable[Action]]
+
+
+class ScriptedAgent:
+    context_length = None
+
+    def __init__(self, choose: Choose) -> None:
+        self._choose = choose
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Node:
+        return Node(None, "prompt", tuple(messages), observation_text(messages))
+
+    async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node:
+        message = Message.from_action(await self._choose(context, env, seed))
+        return Node(context, "action", (message,), message.text, stop_reason="stop")
+
+    def observe(self, action: Node, messages: Sequence[Message]) -> Node:
+        return Node(action, "observation", tuple(messages), observation_text(messages))
+
+
+def oracle_agent() -> ScriptedAgent:
+    async def choose(context: Node, env: Env, seed: int) -> Action:
+        try:
+            return await in_thread(env.oracle) if env.blocking else env.oracle()
+        except NotImplementedError:
+            raise ConfigError(
+                "This environment has no oracle. Give it one, or choose another agent."
+            ) from None
+
+    return ScriptedAgent(choose)
+
+
+def random_agent() -> ScriptedAgent:
+    async def choose(context: Node, env: Env, seed: int) -> Action:
+        return env.random_action(np.random.default_rng(seed))
+
+    return ScriptedAgent(choose)
+
+
+def function_agent(function: AgentFunction) -> ScriptedAgent:
+    """An agent from `function(messages, tools) -> action`, sync or async."""
+
+    async def choose(context: Node, env: Env, seed: int) -> Action:
+        messages = [message for node in context.path() for message in node.messages]
+        action = (
+            function(messages, env.tools)
+            if is_async(function)
+            else await in_thread(function, messages, env.tools)
+        )
+        return await action if inspect.isawaitable(action) else action
+
+    return ScriptedAgent(choose)
+
+
+SCRIPTED_AGENTS = {"oracle": oracle_agent, "random": random_agent}

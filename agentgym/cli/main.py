@@ -1,0 +1,109 @@
+"""Each command is a thin layer over the public function of the same name."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import agentgym
+from agentgym.core.errors import AgentGymError, ConfigError
+from agentgym.core.options import parse_assignments
+from agentgym.rollout.transcript import printable
+
+app = typer.Typer(
+    help="Register tool environments and train agents on them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+EnvArgument = Annotated[str, typer.Argument(metavar="ENV", help="An id, module:Id or path/to/file.py:Id.")]
+EnvOptions = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Options for the environment.")
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(agentgym.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _keywords(words: list[str] | None, *flags: str) -> dict[str, Any]:
+    keywords = parse_assignments(words or ())
+    for flag in flags:
+        if flag in keywords:
+            raise ConfigError(f"{flag} is an option of the command. Write --{flag} {keywords[flag]}.")
+    return keywords
+
+
+@app.command("list")
+def list_envs(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the environments, and what each needs."""
+    envs = agentgym.list_envs()
+    if as_json:
+        print(json.dumps(envs))
+        return
+    width = max(len(env["id"]) for env in envs)
+    for env in envs:
+        print(f"{env['id']:{width}}  needs {', '.join(env['needs'])}" if env["needs"] else env["id"])
+
+
+@app.command()
+def check(
+    env: EnvArgument,
+    options: EnvOptions = None,
+    episodes: Annotated[int, typer.Option(min=1, help="Seeds to try.")] = 5,
+) -> None:
+    """Test an environment's API, seeding, fork, oracle and clean-up."""
+    report = agentgym.check(env, episodes=episodes, **_keywords(options, "episodes"))
+    print(printable(str(report)))
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def play(
+    env: EnvArgument,
+    options: EnvOptions = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="By default a new one each time.")] = None,
+    task: Annotated[str | None, typer.Option(help="A task's id. By default the seed picks one.")] = None,
+) -> None:
+    """Play an episode yourself."""
+    agentgym.play(env, seed=seed, task=task, **_keywords(options, "seed", "task"))
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="quickstart, or a TOML file.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as steps=20."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the run. By default one under runs/.")
+    ] = None,
+) -> None:
+    """Train a model by a recipe."""
+    agentgym.train(recipe, _keywords(overrides, "out"), out=out)
+
+
+def main() -> None:
+    try:
+        app(prog_name="agentgym")
+    except AgentGymError as error:
+        if os.environ.get("AGENTGYM_TRACEBACK"):
+            raise
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

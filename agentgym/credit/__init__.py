@@ -1,0 +1,1 @@
+"""Credit assignment: pure functions of trees, with no torch."""

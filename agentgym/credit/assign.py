@@ -1,0 +1,83 @@
+"""From collected trees to advantages on their episodes: shape rewards, filter groups, estimate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from agentgym.core.errors import ConfigError
+from agentgym.core.tree import Credit, Episode, Tree
+
+
+@dataclass(frozen=True)
+class CreditAssignment:
+    advantage: Callable[[Sequence[Tree]], Sequence[Any]]
+    rewards: Sequence[Callable[[Episode], Episode]] = ()
+    """Each returns the episode with other rewards."""
+    filters: Sequence[Callable[[Sequence[Tree]], Sequence[bool]]] = ()
+    """Each says which trees to train on."""
+
+    def __call__(self, trees: Sequence[Tree]) -> list[Tree]:
+        """The same trees, with `advantages` on each episode that is to be trained on.
+
+        An episode with an error is hidden from every plug-in, so it enters no baseline.
+        """
+        shaped = [replace(tree, episodes=tuple(map(self._shape, tree.episodes))) for tree in trees]
+        groups = {
+            index: replace(tree, episodes=scored)
+            for index, tree in enumerate(shaped)
+            if (scored := tuple(episode for episode in tree.episodes if episode.error is None))
+        }
+        for keep in self.filters:
+            verdicts = _one_each(keep(list(groups.values())), len(groups), "A filter", "trees")
+            groups = {index: groups[index] for index, kept in zip(groups, verdicts, strict=True) if kept}
+        if not groups:
+            return shaped
+        estimates = _one_each(self.advantage(list(groups.values())), len(groups), "The advantage", "trees")
+        for (index, group), estimate in zip(groups.items(), estimates, strict=True):
+            values = iter(_one_each(estimate, len(group.episodes), "The advantage", "episodes"))
+            episodes = [
+                episode
+                if episode.error is not None
+                else replace(episode, advantages=_by_turn(episode, next(values)))
+                for episode in shaped[index].episodes
+            ]
+            shaped[index] = replace(shaped[index], episodes=tuple(episodes))
+        return shaped
+
+    def _shape(self, episode: Episode) -> Episode:
+        for reward in self.rewards if episode.error is None else ():
+            if not isinstance(episode := reward(episode), Episode):
+                raise ConfigError(
+                    "A reward plug-in must return the episode: use dataclasses.replace(episode, ...)."
+                )
+        return episode
+
+
+def _one_each(values: Any, count: int, source: str, things: str) -> list[Any]:
+    if not hasattr(values, "__len__") or len(values) != count:
+        raise ConfigError(
+            f"{source} must return one entry for each of {count} {things}, and returned {values!r:.80}."
+        )
+    return list(values)
+
+
+def _by_turn(episode: Episode, estimate: Any) -> tuple[Credit, ...]:
+    turns = episode.turns
+    values = (
+        [estimate] * len(turns)
+        if np.isscalar(estimate)
+        else _one_each(estimate, len(turns), "The advantage", "turns")
+    )
+    credits: list[Credit] = [
+        float(value)  # type: ignore[arg-type]
+        if np.isscalar(value)
+        else tuple(map(float, _one_each(value, len(turn.action.tokens), "The advantage", "tokens")))
+        for turn, value in zip(turns, values, strict=True)
+    ]
+    if not all(np.isfinite(credit).all() for credit in credits):
+        raise ConfigError(
+            f"The advantage returned {credits!r:.80}. Guard its divisions, as for equal rewards."
+        )
+    return tuple(credits)

@@ -1,0 +1,1 @@
+"""The async collector, and the samplers that decide which episodes it plays."""

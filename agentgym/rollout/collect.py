@@ -1,0 +1,79 @@
+"""`agentgym.collect`: play an environment with any agent, and get the trees."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from agentgym.agents.agent import Agent
+from agentgym.agents.scripted import SCRIPTED_AGENTS, AgentFunction, function_agent
+from agentgym.agents.settings import ModelSettings
+from agentgym.core.concurrency import run_sync
+from agentgym.core.errors import ConfigError, nearest, require_extra
+from agentgym.core.options import check_count
+from agentgym.core.plugins import load_plugin
+from agentgym.core.registry import EnvSource, env_factory
+from agentgym.core.tasks import Task
+from agentgym.core.tree import Tree
+from agentgym.rollout.collector import Collector
+from agentgym.rollout.samplers import SAMPLERS
+from agentgym.rollout.settings import RolloutSettings
+from agentgym.rollout.survey import survey
+
+AgentSource = str | os.PathLike[str] | Mapping[str, Any] | AgentFunction
+
+
+def collect(
+    env: EnvSource,
+    agent: AgentSource,
+    *,
+    tasks: Iterable[str | int | Task] | str | None = None,
+    limit: int | None = None,
+    sampler: str | Mapping[str, Any] | None = None,
+    seed: int = 0,
+    env_options: Mapping[str, Any] | None = None,
+    **rollout: Any,
+) -> list[Tree]:
+    """Play tasks and return a tree for each.
+
+    Args:
+        env: An id, or a function that makes an environment.
+        agent: "oracle", "random", a model's name or folder, a recipe's `model` table, or a function
+            `agent(messages, tools)` that returns an action.
+        tasks: Task ids, or "train" or "heldout". By default all.
+        limit: Play only this many, from the first.
+        sampler: As in a recipe, such as `{"name": "chain", "samples": 4}`. By default one episode a task.
+        env_options: Keywords for the environment.
+        rollout: Keys of a recipe's `rollout` table, such as `temperature` or `max_turns`.
+    """
+    settings = RolloutSettings.read(rollout)
+    choice = (
+        {"name": sampler} if isinstance(sampler, str) else {"name": "chain", **(sampler or {"samples": 1})}
+    )
+    sample = load_plugin("sampler", choice, SAMPLERS).call
+    make_env = env_factory(env, dict(env_options or {}))
+    found = survey(make_env, sample)
+    if tasks is None or isinstance(tasks, str):
+        tasks = found.tasks if tasks is None else found.tasks.split(tasks)
+    ids = [found.tasks.by_id(task.id if isinstance(task, Task) else task).id for task in tasks]
+    ids = ids if limit is None else ids[: check_count("limit", limit, 1)]
+    collector = Collector(make_env, make_agent(agent, settings), sample, settings, found.name)
+    return run_sync(collector.collect(ids, seed=seed))
+
+
+def make_agent(source: AgentSource, settings: RolloutSettings) -> Agent:
+    if callable(source):
+        return function_agent(source)
+    table = dict(source) if isinstance(source, Mapping) else {"name": os.fspath(source)}
+    model = ModelSettings.read(table)
+    if model.name in SCRIPTED_AGENTS:
+        return SCRIPTED_AGENTS[model.name]()
+    if (
+        "/" not in model.name
+        and not os.path.exists(model.name)
+        and (near := nearest(model.name, SCRIPTED_AGENTS))
+    ):  # noqa: PTH110
+        raise ConfigError(f'There is no agent "{model.name}". Did you mean "{near}"?')
+    require_extra("train", "Running a model", "torch", "transformers")
+    from agentgym.agents.loading import load_local_model
+
+    return load_local_model(model).agent(settings.temperature, settings.stop)

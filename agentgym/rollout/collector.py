@@ -1,0 +1,62 @@
+"""Collects a tree for each task, with every episode moving at its own pace."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from agentgym.agents.agent import Agent
+from agentgym.core.concurrency import gather, in_thread
+from agentgym.core.env import Env
+from agentgym.core.seeds import derive_seed
+from agentgym.core.tree import Tree
+from agentgym.rollout.episodes import TaskRunner
+from agentgym.rollout.samplers import Sampler
+from agentgym.rollout.settings import RolloutSettings
+
+
+class Collector:
+    def __init__(
+        self,
+        make_env: Callable[[], Env],
+        agent: Agent,
+        sampler: Sampler,
+        settings: RolloutSettings,
+        name: str = "",
+    ) -> None:
+        self._make_env, self._agent, self._sampler, self._settings = make_env, agent, sampler, settings
+        self._name = name
+        self._blocking = True  # until the first environment says otherwise
+
+    async def _new_env(self) -> Env:
+        env = await in_thread(self._make_env) if self._blocking else self._make_env()
+        self._blocking = env.blocking
+        return env
+
+    async def collect(
+        self,
+        tasks: Sequence[str],
+        *,
+        seed: int = 0,
+        step: int = 0,
+        on_tree: Callable[[Tree], None] | None = None,
+    ) -> list[Tree]:
+        """A tree for each task id, in their order. Cancelling it closes every environment that it opened."""
+        slots = asyncio.Semaphore(self._settings.concurrency)
+        trees: dict[int, Tree] = {}
+        seen: Counter[str] = Counter()
+        queue = iter(enumerate(tasks))
+
+        async def work() -> None:
+            for index, task in queue:
+                seen[task] += 1  # a task that comes twice in a step must not be played the same way twice
+                task_seed = (
+                    derive_seed(seed, step, task, seen[task]) % 2**32
+                )  # the widest that all libraries take
+                runner = TaskRunner(self._new_env, self._agent, self._settings, slots, task, task_seed)
+                trees[index] = Tree(self._name, task, tuple(await self._sampler(runner)), step, task_seed)
+                if on_tree is not None:
+                    on_tree(trees[index])
+
+        # Trees in progress are bounded as well as episodes, since each may hold forks.
+        await gather([work() for _ in range(min(len(tasks), self._settings.concurrency))])
+        return [trees[index] for index in range(len(tasks))]

@@ -1,0 +1,68 @@
+"""`agentgym.play`: the person at the terminal is the agent."""
+
+import contextlib
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from agentgym.agents.compact_calls import describe_tools, parse_compact
+from agentgym.core.env import Env
+from agentgym.core.messages import Action, Message
+from agentgym.core.registry import EnvSource, env_factory
+from agentgym.core.steps import read_step
+from agentgym.rollout.transcript import message_text, said, verdict
+
+_HELP = "Type a reply. /oracle plays the reference move, and /quit or Ctrl-D leaves."
+
+
+def play(
+    env: EnvSource, /, *, seed: int | None = None, task: str | int | None = None, **options: Any
+) -> bool:
+    """Play one episode on standard input and output, and return whether it succeeded.
+
+    Keywords go to the environment.
+    """
+    console = Console(highlight=False, soft_wrap=True)
+    with contextlib.closing(env_factory(env, options)()) as game:
+        observation, _ = game.reset(seed=seed, options={"task": task})
+        console.print(Text(f"Task {game.task.id}. {_HELP}", "dim"))
+        for text in filter(None, [game.system_prompt, describe_tools(game.tools) if game.tools else ""]):
+            console.print(said("system", text))
+        console.print(said("user", observation))
+        total = 0.0
+        while (action := _ask(game, console)) is not None:
+            step = game.step(action)
+            result = read_step(step)
+            total += step[1]
+            for message in result.messages:
+                if message.text or not result.ended:
+                    console.print(said(message.role, message.text))
+            if result.ended:
+                console.print(
+                    verdict(result.success, total, "terminated" if result.terminated else "truncated")
+                )
+                return result.success
+    return False
+
+
+def _ask(game: Env, console: Console) -> Action | None:
+    while True:
+        try:
+            line = input("   you  ").strip()
+        except EOFError:
+            console.print()
+            return None
+        if line == "/quit":
+            return None
+        if line == "/oracle":
+            try:
+                action = game.oracle()
+            except NotImplementedError:
+                console.print("This environment has no oracle.")
+                continue
+            console.print(said("assistant", message_text(Message.from_action(action))))
+            return action
+        if line:
+            content, calls = parse_compact(line, game.tools) if game.tools else (line, [])
+            return Message("assistant", content, calls) if calls else content

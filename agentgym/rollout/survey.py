@@ -1,0 +1,27 @@
+"""Looks an environment over once, so that a run that cannot work stops before a model loads."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from agentgym.core.env import Env
+from agentgym.core.tasks import Tasks, load_tasks
+from agentgym.rollout.episodes import cannot_branch
+from agentgym.rollout.samplers import Sampler
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    tasks: Tasks
+
+
+def survey(make_env: Callable[[], Env], sampler: Sampler) -> Survey:
+    with contextlib.closing(make_env()) as env:
+        if getattr(sampler, "forks", False):
+            if env.forkable:
+                env.reset(seed=0)
+                env.fork().close()
+            elif not env.replayable:
+                raise cannot_branch(env)
+        return Survey(env.spec.id if env.spec else type(env).__name__, load_tasks(env.tasks))

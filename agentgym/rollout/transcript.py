@@ -1,0 +1,57 @@
+"""Episodes as a person reads them in a terminal."""
+
+import re
+
+from rich.text import Text
+
+from agentgym.agents.compact_calls import write_call
+from agentgym.core.messages import Message
+from agentgym.core.observations import shorten
+from agentgym.core.tree import Episode
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SPEAKERS = {
+    "system": ("system", "dim"),
+    "user": ("env", "cyan"),
+    "tool": ("tool", "yellow"),
+    "assistant": ("agent", "green"),
+}
+_SHOWN_CHARS = 600
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that none can drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def said(role: str, text: str) -> Text:
+    speaker, style = _SPEAKERS[role]
+    return Text.assemble((f"{speaker:>6}  ", style), printable(text).replace("\n", "\n" + " " * 8))
+
+
+def message_text(message: Message) -> str:
+    calls = [str(call) if call.error else write_call(call) for call in message.tool_calls]
+    return "\n".join(filter(None, [message.reasoning, message.warning, message.content, *calls]))
+
+
+def verdict(success: bool, reward: float, ending: str) -> Text:
+    how = "" if ending == "terminated" else f" ({ending.replace('_', ' ')})"
+    return Text(
+        f"{'success' if success else 'failure'}{how}, reward {reward:g}",
+        "bold green" if success else "bold red",
+    )
+
+
+def transcript(episode: Episode) -> Text:
+    """The task, each turn as the agent wrote it, and the result. Long messages lose their middle."""
+    lines = [said("user", shorten(episode.prompt.messages[-1].text, _SHOWN_CHARS))] if episode.prompt else []
+    for turn in episode.turns:
+        written = turn.action.text if turn.action.tokens else message_text(turn.action.messages[0])
+        lines.append(said("assistant", shorten(written, _SHOWN_CHARS)))
+        for message in turn.observation.messages if turn.observation else ():
+            lines.append(said(message.role, shorten(message.text, _SHOWN_CHARS)))
+    if episode.error is not None:
+        lines.append(Text(f"error: {printable(episode.error)}", "bold red"))
+    else:
+        lines.append(verdict(episode.success, episode.reward, episode.ending))
+    return Text("\n").join(lines)

@@ -1,0 +1,1 @@
+"""Packing, losses, the learner and the training loop."""

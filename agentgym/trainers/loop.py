@@ -1,0 +1,158 @@
+"""The training loop: collect, assign credit, update, evaluate, record."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from agentgym.agents.loading import LocalModel
+from agentgym.core.concurrency import run_sync
+from agentgym.core.env import Env
+from agentgym.core.errors import ConfigError, InfrastructureError
+from agentgym.core.run_folder import RunFolder
+from agentgym.core.seeds import derive_seed
+from agentgym.core.tree import Tree
+from agentgym.rollout.collector import Collector
+from agentgym.rollout.metrics import summarise
+from agentgym.rollout.samplers import ChainSampler
+from agentgym.rollout.survey import Survey
+from agentgym.trainers.learner import Learner
+from agentgym.trainers.methods import Methods
+from agentgym.trainers.progress import Progress
+from agentgym.trainers.recipe import Recipe
+
+_MAX_EMPTY_STEPS = 3
+
+
+class Loop:
+    def __init__(
+        self,
+        recipe: Recipe,
+        methods: Methods,
+        make_env: Callable[[], Env],
+        env: Survey,
+        local: LocalModel,
+        folder: RunFolder,
+        progress: Progress,
+    ) -> None:
+        self._recipe, self._methods, self._local, self._folder, self._progress = (
+            recipe,
+            methods,
+            local,
+            folder,
+            progress,
+        )
+        rollout = recipe.rollout
+        explorer, examinee = (
+            local.agent(t, rollout.stop) for t in (rollout.temperature, recipe.eval.temperature)
+        )
+        self._collector = Collector(make_env, explorer, methods.sampler, rollout, env.name)
+        self._evaluator = Collector(make_env, examinee, ChainSampler(recipe.eval.samples), rollout, env.name)
+        self._learner = Learner(
+            local.model, recipe.update, methods.policy_loss, methods.auxiliary, rollout.temperature
+        )
+        self._tasks = env.tasks.split("train")
+        # Spread over the file, which may be sorted by subject, and the same whatever the run's seed.
+        heldout = sorted(
+            (task.id for task in env.tasks.split("heldout")), key=lambda id: derive_seed("eval", id)
+        )
+        self._heldout = heldout[: recipe.eval.tasks]
+        self._empty_steps = 0
+        self.metrics: list[dict[str, float]] = []
+
+    def run(self) -> None:
+        """Train to the end. Whatever stops it early, the updates made so far are saved."""
+        try:
+            self._run()
+        except BaseException:
+            if self._local.model.version:
+                self._save(f"Stopped after {self._local.model.version} updates.")
+            raise
+        self._save("Done.")
+
+    def _run(self) -> None:
+        before = after = self._evaluate({"step": 0})
+        for step in range(1, self._recipe.steps + 1):
+            metrics = self._train(step)
+            self._progress.step(step, self._recipe.steps, metrics, self._seconds_left(step, metrics))
+            if self._evaluates_at(step):
+                after = self._evaluate(metrics)
+            else:
+                self._record(metrics)
+        if before and after is not before:
+            self._progress.compare(before, after)
+
+    def _train(self, step: int) -> dict[str, float]:
+        recipe, methods, began = self._recipe, self._methods, time.perf_counter()
+        tasks = [
+            task.id for task in methods.task_sampler(self._tasks, recipe.tasks_per_step, step, recipe.seed)
+        ]
+        with self._progress.doing(f"Step {step}, playing") as tick:
+            trees = run_sync(self._collector.collect(tasks, seed=recipe.seed, step=step, on_tree=tick))
+        self._local.policy.release()
+        collected = time.perf_counter()
+        trees = methods.credit(trees)
+        self._folder.write_trees(step, "train", trees)
+        self._progress.errors(trees)
+        self._check_alive(trees)
+        if observe := getattr(methods.task_sampler, "observe", None):
+            observe(trees)
+        with self._progress.doing(f"Step {step}, updating"):
+            learnt = self._learner.update([episode for tree in trees for episode in tree.episodes])
+        times = {"seconds/rollout": collected - began, "seconds/update": time.perf_counter() - collected}
+        return {"step": step, **summarise(trees), **learnt, **times}
+
+    def _check_alive(self, trees: Sequence[Tree]) -> None:
+        """Stop a run in which nothing can be played. One such step may be bad luck."""
+        episodes = [episode for tree in trees for episode in tree.episodes]
+        played = any(episode.turns and episode.error is None for episode in episodes)
+        self._empty_steps = 0 if played else self._empty_steps + 1
+        if self._empty_steps < min(_MAX_EMPTY_STEPS, self._recipe.steps):
+            return
+        if error := next((episode.error for episode in episodes if episode.error), None):
+            raise InfrastructureError(
+                f"Every episode failed for {self._empty_steps} steps. One error: {error}"
+            )
+        raise ConfigError(
+            f"No episode took a turn for {self._empty_steps} steps: the prompts fill the context, or time ran out. "
+            "Shorten them, or raise rollout.max_context_tokens or rollout.episode_timeout."
+        )
+
+    def _evaluates_at(self, step: int) -> bool:
+        every = self._recipe.eval.every
+        return bool(self._heldout) and (step == self._recipe.steps or (every > 0 and step % every == 0))
+
+    def _evaluate(self, metrics: dict[str, float]) -> list[Tree]:
+        """Play the held-out tasks, and record the results on the line of the step that `metrics` describes."""
+        if not self._heldout:
+            return []
+        step, began = int(metrics["step"]), time.perf_counter()
+        try:
+            with self._progress.doing("Evaluating") as tick:
+                # Neither the run's seed nor the step goes in, so that every evaluation meets the same episodes.
+                trees = run_sync(self._evaluator.collect(self._heldout, on_tree=tick))
+            self._folder.write_trees(step, "eval", (replace(tree, step=step) for tree in trees))
+            summary = summarise(trees)
+            metrics |= {f"eval/{name}": value for name, value in summary.items()}
+            metrics |= {"eval/tasks": len(trees), "seconds/eval": time.perf_counter() - began}
+        finally:
+            self._record(metrics)
+        self._progress.errors(trees)
+        self._progress.evaluation(step, len(trees), summary)
+        return trees
+
+    def _record(self, metrics: dict[str, float]) -> None:
+        self._folder.write_metrics(metrics)
+        self.metrics.append(metrics)
+
+    def _seconds_left(self, step: int, latest: dict[str, float]) -> float:
+        lines, steps = [*self.metrics, latest], self._recipe.steps
+        a_step = fmean(
+            line["seconds/rollout"] + line["seconds/update"] for line in lines[-5:] if line["step"]
+        )
+        an_evaluation = next((line["seconds/eval"] for line in reversed(lines) if "seconds/eval" in line), 0)
+        return (steps - step) * a_step + an_evaluation * sum(map(self._evaluates_at, range(step, steps + 1)))
+
+    def _save(self, how: str) -> None:
+        self._folder.write_model(self._local.save)
+        self._progress.finished(f"{how} The model, metrics and trees are in {self._folder.path}")

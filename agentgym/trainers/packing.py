@@ -1,0 +1,79 @@
+"""Packs rows into token tries, so that a token that several rows share is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from agentgym.agents.language_model import LanguageModel
+from agentgym.trainers.rows import Row
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def micro_batches(rows: Sequence[Row], budget: int, *, share: bool) -> list[list[Row]]:
+    """Whole rows, grouped so that each group has at most `budget` tokens to compute.
+
+    Sorting brings rows with a common prefix together. A row longer than the budget runs alone.
+    """
+    batches: list[list[Row]] = []
+    size = 0
+    for row in sorted((row for row in rows if row.tokens), key=lambda row: row.paths):
+        alone = sum(map(len, row.paths))
+        added = alone - (_shared(row.paths[0], batches[-1][-1].paths[0]) if share and batches else 0)
+        if batches and (size + added <= budget or added == 0):
+            batches[-1].append(row)
+            size += added
+        else:
+            batches.append([row])
+            size = alone
+    return batches
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Paths laid out as one sequence, in depth-first order."""
+
+    tokens: list[int]
+    depths: list[int]
+    ends: list[int]
+    """Where each token's subtree ends: token q sees token k exactly when k <= q < ends[k]."""
+    sources: list[int]
+    """For each scored token of each row in turn, the index whose output predicts it."""
+    shared: bool
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], *, share: bool) -> "Pack":
+        paths = sorted((path, r, p) for r, row in enumerate(rows) for p, path in enumerate(row.paths))
+        tokens: list[int] = []
+        depths: list[int] = []
+        ends: dict[int, int] = {}
+        indices: dict[tuple[int, int], list[int]] = {}
+        previous: list[int] = []
+        open_indices: list[int] = []
+        for path, r, p in paths:
+            kept = _shared(path, previous) if share else 0
+            ends |= dict.fromkeys(open_indices[kept:], len(tokens))
+            open_indices = indices[r, p] = [
+                *open_indices[:kept],
+                *range(len(tokens), len(tokens) + len(path) - kept),
+            ]
+            tokens += path[kept:]
+            depths += range(kept, len(path))
+            previous = path
+        sources = [indices[r, p][position] for r, row in enumerate(rows) for p, position in row.places]
+        return cls(tokens, depths, [ends.get(i, len(tokens)) for i in range(len(tokens))], sources, share)
+
+    def hidden(self, model: LanguageModel) -> Tensor:
+        """[tokens, width]"""
+        if not self.shared:
+            starts = [index for index, depth in enumerate(self.depths) if depth == 0]
+            return torch.cat([model.run_row(self.tokens[start : self.ends[start]])[0] for start in starts])
+        index, depths = torch.arange(len(self.tokens), device=model.device), model.tensor(self.depths)
+        visible = (index[None, :] <= index[:, None]) & (index[:, None] < model.tensor(self.ends)[None, :])
+        return model.run_trie(model.tensor(self.tokens), depths, visible, depths)

@@ -1,0 +1,93 @@
+"""What a person sees while a run trains: a line for each step, and a live status under them."""
+
+import contextlib
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from agentgym.core.tree import Tree
+from agentgym.rollout.transcript import printable, transcript
+
+_COLUMNS = [  # heading, metric, format
+    ("reward", "reward", ".3f"),
+    ("success", "success_rate", ".0%"),
+    ("entropy", "entropy", ".3f"),
+    ("obs loss", "observation_loss", ".3f"),
+    ("errors", "errors", ".0f"),
+    ("tokens saved", "tokens/saved", ".0%"),
+]
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+class Progress:
+    def __init__(self, *, shown: bool) -> None:
+        self._console = Console(quiet=not shown, highlight=False, soft_wrap=True)
+        self._began = time.monotonic()
+        self._needs_heading = True
+        self._errors_shown: set[str] = set()
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style))
+
+    @contextlib.contextmanager
+    def doing(self, text: str) -> Iterator[Callable[[Tree], None]]:
+        """Show what is going on, on a terminal only. The function that it yields counts tasks as they finish."""
+        with self._console.status(Text(printable(text))) as status:
+            done = itertools.count(1)
+            yield lambda tree: status.update(Text(f"{text}: {next(done)} tasks done"))
+
+    def step(self, step: int, steps: int, metrics: Mapping[str, float], seconds_left: float) -> None:
+        width = max(4, 2 * len(str(steps)) + 1)
+        if self._needs_heading:
+            self.say(
+                "  ".join(["step".rjust(width), *(heading for heading, _, _ in _COLUMNS), "time left"]),
+                "bold",
+            )
+            self._needs_heading = False
+        cells = [
+            (format(metrics[key], spec) if key in metrics else "-").rjust(len(head))
+            for head, key, spec in _COLUMNS
+        ]
+        note = (
+            "  (no update: nothing to train on, or a gradient that is not finite)"
+            if metrics["update_skipped"]
+            else ""
+        )
+        self.say("  ".join([f"{step}/{steps}".rjust(width), *cells, _clock(seconds_left).rjust(9)]) + note)
+
+    def evaluation(self, step: int, tasks: int, metrics: Mapping[str, float]) -> None:
+        rate = f"{metrics['success_rate']:.0%}" if "success_rate" in metrics else "unknown"
+        errors = f", {metrics['errors']:.0f} errors left out" if metrics["errors"] else ""
+        self.say(
+            f"Held-out success {f'after step {step}' if step else 'before training'}: {rate} of {tasks} tasks{errors}",
+            "cyan",
+        )
+
+    def errors(self, trees: Sequence[Tree]) -> None:
+        """Each kind of error once, up to a screenful. All of them are in the saved trees."""
+        counts = Counter(
+            episode.error for tree in trees for episode in tree.episodes if episode.error is not None
+        )
+        for error, count in counts.most_common(3):
+            if error not in self._errors_shown and len(self._errors_shown) < 20:
+                self._errors_shown.add(error)
+                self.say(f"{count} left out: {error[:300]}", "red")
+
+    def compare(self, before: Sequence[Tree], after: Sequence[Tree]) -> None:
+        """One held-out task on both sides of training: the first whose result changed, if any did."""
+        pairs = [(old.episodes[0], new.episodes[0]) for old, new in zip(before, after, strict=True)]
+        pair = next((pair for pair in pairs if pair[0].success != pair[1].success), pairs[0])
+        for title, episode in zip(("Before training", "After training"), pair, strict=True):
+            self.say(f"\n{title}", "bold")
+            self._console.print(transcript(episode))
+
+    def finished(self, text: str) -> None:
+        self.say(f"\n{text} ({_clock(time.monotonic() - self._began)})")

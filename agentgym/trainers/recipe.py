@@ -1,0 +1,89 @@
+"""What a recipe may say. `docs/recipes.md` explains each key."""
+
+from typing import Any, Literal, Self, TypeAlias
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from agentgym.agents.settings import ModelSettings
+from agentgym.core.errors import ConfigError
+from agentgym.core.settings import Settings
+from agentgym.rollout.settings import RolloutSettings
+
+Aggregation: TypeAlias = Literal[
+    "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+]
+
+
+def needed_horizon(horizon: int | None) -> int:
+    if horizon is None:
+        raise ConfigError(
+            '"seq-mean-token-sum-norm" divides by a fixed number of tokens. Set horizon beside it.'
+        )
+    return horizon
+
+
+class EnvChoice(Settings):
+    """An id. The table's other keys go to the environment."""
+
+    model_config = ConfigDict(extra="allow")
+    id: str
+
+
+class PluginChoice(Settings):
+    """A built-in name or an import path. The table's other keys are the plug-in's options."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class UpdateSettings(Settings):
+    learning_rate: NonNegativeFloat = 1e-6
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    aggregation: Aggregation = "token-mean"
+    horizon: PositiveInt | None = None
+    mask_truncated: bool = False
+    """Leave replies that hit their token limit out of the policy loss."""
+    micro_batch_tokens: PositiveInt = 2048
+    """Distinct tokens in one forward and backward pass."""
+    logit_chunk: PositiveInt = 256
+    """Positions whose logits exist at one time."""
+    packing: bool = True
+
+
+class EvalSettings(Settings):
+    tasks: NonNegativeInt = 100
+    """How many held-out tasks, the same ones each time. 0 turns evaluation off."""
+    every: NonNegativeInt = 0
+    """Steps between evaluations, beside those before and after training."""
+    samples: PositiveInt = 1
+    temperature: NonNegativeFloat = 0.0
+
+
+class Recipe(Settings):
+    model: ModelSettings
+    env: EnvChoice
+    seed: NonNegativeInt = 0
+    steps: NonNegativeInt = 100
+    tasks_per_step: PositiveInt = 8
+    rollout: RolloutSettings = RolloutSettings()
+    task_sampler: PluginChoice = PluginChoice(name="shuffled")
+    sampler: PluginChoice = PluginChoice(name="chain")
+    rewards: dict[str, PluginChoice] = Field(default_factory=dict)
+    filters: dict[str, PluginChoice] = Field(default_factory=dict)
+    advantage: PluginChoice = PluginChoice(name="grpo")
+    policy_loss: PluginChoice = PluginChoice(name="clip")
+    auxiliary: dict[str, PluginChoice] = Field(default_factory=dict)
+    update: UpdateSettings = UpdateSettings()
+    eval: EvalSettings = EvalSettings()
+
+    @classmethod
+    def read(cls, values: Any) -> Self:
+        recipe = super().read(values)
+        if recipe.rollout.temperature == 0:
+            raise ConfigError(
+                "rollout.temperature=0 makes all attempts alike, so nothing is learnt. Raise it."
+            )
+        if recipe.update.aggregation == "seq-mean-token-sum-norm":
+            needed_horizon(recipe.update.horizon)
+        return recipe

@@ -1,0 +1,68 @@
+"""An episode as the learner sees it: the tokens to score, each in the context that it was sampled in."""
+
+import enum
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from agentgym.core.tree import Episode, Node
+
+
+class Kind(enum.IntEnum):
+    PADDING = 0
+    ACTION = 1
+    BODY = 2
+    WARNING = 3
+
+
+@dataclass
+class Row:
+    """The lists have an entry for each scored token. Kinds come from the tree, and never from the text."""
+
+    paths: list[list[int]] = field(default_factory=list)
+    """The model's inputs. There are several only if the history was rewritten between turns."""
+    places: list[tuple[int, int]] = field(default_factory=list)
+    """The path and position whose output predicts the token."""
+    tokens: list[int] = field(default_factory=list)
+    kinds: list[int] = field(default_factory=list)
+    turns: list[int] = field(default_factory=list)
+    old_logprobs: list[float] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
+
+
+def episode_row(episode: Episode, *, observations: bool, mask_truncated: bool = False) -> Row:
+    """Score the sampled tokens and, if a loss needs them, the bodies and warnings of observations."""
+    assert episode.advantages is not None
+    row = Row()
+    tip: Node | None = None
+
+    def score(node: Node, offsets: list[int], turn: int, kinds: list[int]) -> None:
+        nonlocal tip
+        start = node.length - len(node.tokens)
+        inputs = node.context()[: start + offsets[-1]]  # nothing reads the output of the last token
+        if tip in node.path():
+            row.paths[-1] = inputs
+        else:
+            row.paths.append(inputs)
+        tip = node
+        row.places += [(len(row.paths) - 1, start + offset - 1) for offset in offsets]
+        row.tokens += [node.tokens[offset] for offset in offsets]
+        row.kinds += kinds
+        row.turns += [turn] * len(offsets)
+
+    for index, (turn, credit) in enumerate(zip(episode.turns, episode.advantages, strict=True)):
+        action, count = turn.action, len(turn.action.tokens)
+        if count and not (mask_truncated and action.stop_reason == "length"):
+            score(action, list(range(count)), index, [Kind.ACTION] * count)
+            row.old_logprobs += action.logprobs
+            row.advantages += np.broadcast_to(credit, count).tolist()
+        if observations and (node := turn.observation) is not None:
+            parts = [(Kind.WARNING, node.warning), (Kind.BODY, node.body)]
+            kinds: dict[int, int] = {
+                offset: kind for kind, spans in parts for span in spans for offset in range(*span)
+            }
+            if offsets := sorted(kinds):
+                score(node, offsets, index, [kinds[offset] for offset in offsets])
+                row.old_logprobs += [0.0] * len(offsets)
+                row.advantages += [0.0] * len(offsets)
+    return row
