@@ -48,12 +48,7 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import agentgym` quick.
-_LAZY = {
-    "check": "core.check",
-    "collect": "rollout.collect",
-    "play": "rollout.play",
-    "train": "trainers.train",
-}
+_LAZY = {"check": "core.check", "collect": "rollout.collect", "play": "rollout.play", "train": "trainers.train"}
 
 if not TYPE_CHECKING:  # a type checker should still flag a misspelt name
 

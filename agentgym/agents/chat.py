@@ -50,9 +50,7 @@ class Chat:
         self.stop_ids = frozenset(id for id in ids if id is not None)
         native = self._native_format()
         if tool_format not in ("auto", "compact", native):
-            raise ConfigError(
-                f'The model\'s template does not write "{tool_format}" calls. Use "auto" or "compact".'
-            )
+            raise ConfigError(f'The model\'s template does not write "{tool_format}" calls. Use "auto" or "compact".')
         self.tool_format: ToolFormat = native if tool_format == "auto" else tool_format
 
     def _native_format(self) -> ToolFormat:
@@ -63,9 +61,9 @@ class Chat:
         before = self.template.try_render(asked, [_PROBE_TOOL]) or ""
         after = self.template.try_render([*exchange, result], [_PROBE_TOOL]) or ""
         if "Probes the template." in before and "RESULT0" in after and self.template.end_of_turn:
-            reply = after[len(os.path.commonprefix([before, after])) :].partition(self.template.end_of_turn)[
-                0
-            ]
+            # From the start of the line where the two part: an opening think tag shares its "<" with a call's.
+            start = os.path.commonprefix([before, after]).rfind("\n") + 1
+            reply = after[start:].partition(self.template.end_of_turn)[0]
             name: ToolFormat = "hermes" if "<tool_call>" in reply else "llama"
             content, calls = _PARSERS[name](reply, [_PROBE_TOOL])
             if calls == [replace(_PROBE_CALL, id="")] and (name == "hermes" or not content):
@@ -80,9 +78,7 @@ class Chat:
             shown.insert(0, Message("system", f"{system}\n\n{describe_tools(tools)}".lstrip()))
         if shown[0].role == "system" and not self.template.has_system_role:
             shown[:2] = [replace(shown[1], content=f"{shown[0].content}\n\n{shown[1].content}")]
-        text = self.template.render(
-            self._conversation(shown, tools), () if self.tool_format == "compact" else tools
-        )
+        text = self.template.render(self._conversation(shown, tools), () if self.tool_format == "compact" else tools)
         tokens, _, text = self.template.encode(text)
         return Node(None, "prompt", tuple(messages), text, tuple(tokens))
 
@@ -118,9 +114,7 @@ class Chat:
             for part, found in located.items():
                 if getattr(message, part):
                     marked: dict[str, Any] = {part: "\ue000"}
-                    other = self._bridge(
-                        [*messages[:index], replace(message, **marked), *messages[index + 1 :]]
-                    )
+                    other = self._bridge([*messages[:index], replace(message, **marked), *messages[index + 1 :]])
                     found += _tokens_within(spans, _difference(text, other))
         body, warning = tuple(located["content"]), tuple(located["warning"])
         return Node(action, "observation", tuple(messages), plain, tuple(tokens), body=body, warning=warning)
@@ -147,9 +141,7 @@ class Chat:
                 text = "\n".join(filter(None, [message.warning, message.content, *calls]))
                 entry = {"role": "user" if message.role == "tool" else message.role, "content": escape(text)}
             if conversation and entry["role"] == conversation[-1]["role"] == "user":
-                conversation[-1]["content"] += (
-                    "\n" + entry["content"]
-                )  # many templates insist that roles alternate
+                conversation[-1]["content"] += "\n" + entry["content"]  # many templates insist that roles alternate
             else:
                 conversation.append(entry)
         return conversation
@@ -161,11 +153,7 @@ def _native_message(message: Message, escape: Callable[[str], str]) -> dict[str,
         entry["tool_call_id"] = message.call_id
     if message.tool_calls:
         entry["tool_calls"] = [
-            {
-                "type": "function",
-                "id": call.id,
-                "function": {"name": call.name, "arguments": dict(call.arguments)},
-            }
+            {"type": "function", "id": call.id, "function": {"name": call.name, "arguments": dict(call.arguments)}}
             for call in message.tool_calls
         ]
     return entry

@@ -11,9 +11,7 @@ from agentgym.agents.json_calls import find_json_call
 from agentgym.core.messages import Schema, ToolCall
 
 _OPENING = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\(")
-_QUOTED_OR_BRACKET = re.compile(
-    r'""".*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\])*"|(?<!\w)\'(?:\\.|[^\'\\])*\'|[()]', re.S
-)
+_QUOTED_OR_BRACKET = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\])*"|(?<!\w)\'(?:\\.|[^\'\\])*\'|[()]', re.S)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -27,11 +25,7 @@ def describe_tools(tools: Sequence[Schema]) -> str:
     for tool in tools:
         function, properties = tool["function"], _properties(tool)
         signature = ", ".join(_parameter(name, schema) for name, schema in properties.items())
-        notes = [
-            f"{name}: {schema['description']}"
-            for name, schema in properties.items()
-            if "description" in schema
-        ]
+        notes = [f"{name}: {schema['description']}" for name, schema in properties.items() if "description" in schema]
         if shapes := function.get("parameters", {}).get("$defs"):
             notes.append(f"Types: {json.dumps(shapes, ensure_ascii=False)}")
         text = " ".join(" ".join([function.get("description", ""), *notes]).split())
@@ -138,10 +132,7 @@ def _split_arguments(inside: str, count: int) -> tuple[list[str], list[tuple[str
     if isinstance(call, ast.Call) and all(keyword.arg for keyword in call.keywords):
         return (
             [ast.get_source_segment(source, node) or "" for node in call.args],
-            [
-                (keyword.arg or "", ast.get_source_segment(source, keyword.value) or "")
-                for keyword in call.keywords
-            ],
+            [(keyword.arg or "", ast.get_source_segment(source, keyword.value) or "") for keyword in call.keywords],
         )
     if re.search(r"""(^|[,=])\s*["']|^\s*\w+\s*=""", inside):
         raise ValueError('check the quotes and commas; text goes in double quotes, as in name("text")')

@@ -70,22 +70,19 @@ def parse_hermes(text: str, tools: Sequence[Schema]) -> tuple[str, list[ToolCall
 
 def parse_llama(text: str, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
     """`{"name": ..., "parameters": {...}}`, as Llama 3.1 and later write, with or without its tag."""
-    before, tag, after = text.partition("<|python_tag|>")
-    text = before + after
     start = find_json_call(text, tools)
     if start is None:
+        before, tag, _ = text.partition("<|python_tag|>")
         if tag or "<function=" in text:
             return before.strip(), [ToolCall("", error='write {"name": ..., "parameters": {...}}')]
         return text.strip(), []
-    content, calls = text[:start].strip(), []
+    content = text[:start].replace("<|python_tag|>", "").strip()
+    calls: list[ToolCall] = []
     while True:
         try:
             value, end = _decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            return content, [
-                *calls,
-                _broken(text[start:], f"it is not valid JSON ({getattr(error, 'msg', error)})"),
-            ]
+            return content, [*calls, _broken(text[start:], f"it is not valid JSON ({getattr(error, 'msg', error)})")]
         calls.append(_call(value))
         if (following := find_json_call(text[end:], tools)) is None:
             return content, calls

@@ -40,9 +40,7 @@ class LanguageModel:
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
-    def run_row(
-        self, tokens: Sequence[int], cache: Any = None, *, use_cache: bool = False
-    ) -> tuple[Tensor, Any]:
+    def run_row(self, tokens: Sequence[int], cache: Any = None, *, use_cache: bool = False) -> tuple[Tensor, Any]:
         """Hidden states [tokens, width] of an ordinary sequence, and the model's own cache."""
         with self._precision():
             output = self._base.base_model(input_ids=self.tensor([tokens]), cache=cache, use_cache=use_cache)
@@ -99,9 +97,7 @@ class LanguageModel:
         with self._precision():
             expected = self._base(input_ids=self.tensor([tokens]), use_cache=False).logits[0]
         if not expected.isfinite().all():
-            raise ConfigError(
-                "The model's logits are not finite. Its weights are damaged; load another copy."
-            )
+            raise ConfigError("The model's logits are not finite. Its weights are damaged; load another copy.")
         if not self._close(self.logits(self.run_row(tokens)[0]), expected):
             raise ConfigError(
                 f"{type(self._base).__name__} transforms its logits in a way that agentgym does not reproduce. "

@@ -33,9 +33,7 @@ class LocalModel:
 def choose_device(name: str) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     device = torch.device(next(kind for kind in present if present[kind]) if name == "auto" else name)
-    if not present[device.type] or (
-        device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()
-    ):
+    if not present[device.type] or (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()):
         raise ConfigError(f'model.device is "{name}", but torch finds no such device here. Use "auto".')
     return device
 
@@ -73,9 +71,7 @@ def load_local_model(settings: ModelSettings, *, seed: int = 0, training: bool =
     if settings.lora_rank and not hasattr(module, "peft_config"):
         module = _with_lora(module, settings, seed)
     model = LanguageModel(module.to(device), autocast=torch.bfloat16 if half else None)
-    policy = LocalPolicy(
-        model, chat.template.decode, max_batch=settings.max_batch, cache_tokens=settings.cache_tokens
-    )
+    policy = LocalPolicy(model, chat.template.decode, max_batch=settings.max_batch, cache_tokens=settings.cache_tokens)
     return LocalModel(model, chat, policy)
 
 

@@ -5,7 +5,8 @@ import concurrent.futures
 import contextlib
 import queue
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +14,11 @@ from torch import Tensor
 from agentgym.agents.agent import Completion, Request
 from agentgym.agents.language_model import LanguageModel
 from agentgym.agents.prefix_cache import Cursor, PrefixCache, RowCache
+from agentgym.core.concurrency import run_sync
 from agentgym.core.errors import InfrastructureError, describe
 from agentgym.core.tree import StopReason
+
+T = TypeVar("T")
 
 
 class _Job:
@@ -32,17 +36,13 @@ class _Job:
         return self.cursor.tokens[len(self.request.tokens) :]
 
 
-def sample(
-    logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]
-) -> tuple[list[int], list[float]]:
+def sample(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> tuple[list[int], list[float]]:
     """A token for each row by inverse transform of its uniform draw, and its log-prob after temperature."""
     scale = logits.new_tensor([temperature or 1.0 for temperature in temperatures])
     logprobs = torch.log_softmax(logits / scale[:, None], dim=-1)
     cumulative = logprobs.exp().cumsum(-1)
     if not cumulative[:, -1].isfinite().all():
-        raise InfrastructureError(
-            "The model's logits are not finite. Lower the learning rate, or use float32."
-        )
+        raise InfrastructureError("The model's logits are not finite. Lower the learning rate, or use float32.")
     # A point in (0, total], so that the token found never has probability 0.
     points = (1 - logits.new_tensor(draws)[:, None]).clamp_min(1e-30) * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points)[:, 0].clamp_max(logits.shape[-1] - 1)
@@ -52,7 +52,7 @@ def sample(
 
 
 class LocalPolicy:
-    """The model runs in one thread of its own, so that environments keep stepping meanwhile.
+    """The model runs outside the event loop's thread, so that environments keep stepping meanwhile.
 
     Args:
         decode: Turns tokens into text, to find stop strings.
@@ -71,7 +71,8 @@ class LocalPolicy:
         self._model, self._decode = model, decode
         self._max_batch, self._cache_tokens = max_batch, cache_tokens
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="agentgym-policy")
-        self._waiting: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._borrowed_thread = False
         self._drop_cache()
 
     async def generate(self, request: Request) -> Completion:
@@ -79,25 +80,43 @@ class LocalPolicy:
             raise ValueError("A request needs a prompt and room for at least one token.")
         job = _Job(request)
         self._waiting.put(job)
-        self._thread.submit(self._serve)
+        if not self._borrowed_thread:
+            self._thread.submit(self._serve, lambda: False)
         return await asyncio.wrap_future(job.future)
 
-    def release(self) -> None:
-        """Wait until the model is idle, and free the cache's memory."""
-        self._thread.submit(self._drop_cache).result()
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine from sync code, with the model on the calling thread. Frees the cache after.
+
+        Each thread that uses torch gets its own OpenMP team, and a second team slows both on a CPU. A
+        program that also loads or trains the model should therefore sample through here.
+        """
+
+        def serve(future: concurrent.futures.Future[T]) -> None:
+            future.add_done_callback(lambda _: self._waiting.put(None))
+            self._serve(lambda: not future.done())
+
+        self._borrowed_thread = True
+        try:
+            return run_sync(coroutine, serve)
+        finally:
+            self._borrowed_thread = False
+            self._drop_cache()
 
     def _drop_cache(self) -> None:
         model = self._model
         self.cache = PrefixCache(model, self._cache_tokens) if model.branches else RowCache(model)
         self._cached_version = model.version
 
-    def _serve(self) -> None:
+    def _serve(self, more_to_come: Callable[[], bool]) -> None:
         pending: list[_Job] = []
         while True:
             while not self._waiting.empty():
-                pending.append(self._waiting.get())
+                pending += filter(None, [self._waiting.get()])
             if not (pending := [job for job in pending if not job.future.done()]):
-                return
+                if not more_to_come():
+                    return
+                pending += filter(None, [self._waiting.get()])
+                continue
             batch = self._admit(pending)
             try:
                 self._advance(batch)
@@ -128,18 +147,14 @@ class LocalPolicy:
         if not (jobs := [batch[index] for index in ready]):
             return
         temperatures, draws = [job.request.temperature for job in jobs], [job.random.random() for job in jobs]
-        for job, token, logprob in zip(
-            jobs, *sample(self._model.logits(hidden), temperatures, draws), strict=True
-        ):
+        for job, token, logprob in zip(jobs, *sample(self._model.logits(hidden), temperatures, draws), strict=True):
             if not job.logprobs:
                 job.version = self._cached_version
             job.cursor.tokens.append(token)
             job.logprobs.append(logprob)
             if reason := self._stop_reason(job):
                 with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled meanwhile
-                    job.future.set_result(
-                        Completion(tuple(job.sampled), tuple(job.logprobs), reason, job.version)
-                    )
+                    job.future.set_result(Completion(tuple(job.sampled), tuple(job.logprobs), reason, job.version))
 
     def _stop_reason(self, job: _Job) -> StopReason | None:
         request = job.request

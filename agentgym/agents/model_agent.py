@@ -22,9 +22,7 @@ class ModelAgent:
         return self.chat.prompt(messages, tools)
 
     async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node:
-        request = Request(
-            context.context(), max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop
-        )
+        request = Request(context.context(), max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop)
         return self.chat.action(context, await self.policy.generate(request), env.tools)
 
     def observe(self, action: Node, messages: Sequence[Message]) -> Node:

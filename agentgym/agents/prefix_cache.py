@@ -46,10 +46,7 @@ class _Pool(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        keys, values = (
-            self.store(("keys", layer_idx), key_states),
-            self.store(("values", layer_idx), value_states),
-        )
+        keys, values = (self.store(("keys", layer_idx), key_states), self.store(("values", layer_idx), value_states))
         return keys.index_select(2, self.read), values.index_select(2, self.read)
 
 
@@ -114,10 +111,7 @@ class PrefixCache:
             old = self._pool.size
             size = self._pool.size = max(len(self) + needed, min(2 * old, self._capacity))
             self._free += reversed(range(old, size))
-            self._depth, self._used = (
-                np.pad(self._depth, (0, size - old)),
-                np.pad(self._used, (0, size - old)),
-            )
+            self._depth, self._used = (np.pad(self._depth, (0, size - old)), np.pad(self._used, (0, size - old)))
 
     def _compute(self, grown: Sequence[tuple[Cursor, int]]) -> None:
         read = np.unique(np.concatenate([cursor.slots for cursor, _ in grown]))
@@ -126,9 +120,7 @@ class PrefixCache:
         visible, row = np.zeros((len(write), len(read)), dtype=bool), 0
         for cursor, count in grown:
             length = len(cursor.slots)
-            visible[row : row + count, np.searchsorted(read, cursor.slots)] = np.tri(
-                count, length, length - count
-            )
+            visible[row : row + count, np.searchsorted(read, cursor.slots)] = np.tri(count, length, length - count)
             row += count
         model = self._model
         self._pool.write, self._pool.read = model.tensor(write), model.tensor(read)

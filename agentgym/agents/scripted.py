@@ -38,9 +38,7 @@ def oracle_agent() -> ScriptedAgent:
         try:
             return await in_thread(env.oracle) if env.blocking else env.oracle()
         except NotImplementedError:
-            raise ConfigError(
-                "This environment has no oracle. Give it one, or choose another agent."
-            ) from None
+            raise ConfigError("This environment has no oracle. Give it one, or choose another agent.") from None
 
     return ScriptedAgent(choose)
 
@@ -57,11 +55,7 @@ def function_agent(function: AgentFunction) -> ScriptedAgent:
 
     async def choose(context: Node, env: Env, seed: int) -> Action:
         messages = [message for node in context.path() for message in node.messages]
-        action = (
-            function(messages, env.tools)
-            if is_async(function)
-            else await in_thread(function, messages, env.tools)
-        )
+        action = function(messages, env.tools) if is_async(function) else await in_thread(function, messages, env.tools)
         return await action if inspect.isawaitable(action) else action
 
     return ScriptedAgent(choose)

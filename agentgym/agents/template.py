@@ -51,9 +51,7 @@ class Template:
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(message["role"] for message in conversation)
-            raise ConfigError(
-                f"The model's chat template refused the messages ({roles}): {describe(error)}"
-            ) from error
+            raise ConfigError(f"The model's chat template refused the messages ({roles}): {describe(error)}") from error
         return text
 
     def try_render(self, conversation: Conversation, tools: Sequence[Schema] = ()) -> str | None:
@@ -74,16 +72,12 @@ class Template:
         offset = 0
         pieces = text.split(_BREAK)
         for piece in pieces:
-            encoded = self.tokenizer(
-                piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )
+            encoded = self.tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             tokens += encoded["input_ids"]
             spans += [(offset + start, offset + end) for start, end in encoded["offset_mapping"]]
             offset += len(piece) + 1
         return tokens, spans, "".join(pieces)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self.tokenizer.decode(
-            list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False
-        )
+        text: str = self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
         return text

@@ -1,5 +1,6 @@
 """Each command is a thin layer over the public function of the same name."""
 
+import io
 import json
 import os
 import sys
@@ -21,9 +22,7 @@ app = typer.Typer(
 )
 
 EnvArgument = Annotated[str, typer.Argument(metavar="ENV", help="An id, module:Id or path/to/file.py:Id.")]
-EnvOptions = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Options for the environment.")
-]
+EnvOptions = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Options for the environment.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -34,9 +33,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass
 
@@ -88,18 +85,17 @@ def play(
 def train(
     recipe: Annotated[str, typer.Argument(help="quickstart, or a TOML file.")],
     overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as steps=20."),
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as steps=20.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="A new folder for the run. By default one under runs/.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the run. By default one under runs/.")] = None,
 ) -> None:
     """Train a model by a recipe."""
     agentgym.train(recipe, _keywords(overrides, "out"), out=out)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot encode
     try:
         app(prog_name="agentgym")
     except AgentGymError as error:

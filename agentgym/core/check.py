@@ -129,9 +129,7 @@ class _Checker:
                     break
         return recording
 
-    def _follow(
-        self, env: Env, recording: _Recording, first: int, problem: str, last: int | None = None
-    ) -> None:
+    def _follow(self, env: Env, recording: _Recording, first: int, problem: str, last: int | None = None) -> None:
         for turn in range(first, len(recording.actions) if last is None else last):
             step = env.step(recording.actions[turn])
             _expect_same(step, recording.steps[turn], f"Seed {recording.seed}, turn {turn + 1}: {problem}")
@@ -143,17 +141,10 @@ class _Checker:
             _expect(recording.start[0], "The first observation is empty, so the agent has no task.")
             for observation, _, terminated, truncated, info in recording.steps:
                 if "messages" in info:
-                    parts = [
-                        Message("tool", e["body"], warning=e.get("warning", "")) for e in info["messages"]
-                    ]
-                    _expect_same(
-                        observation_text(parts), observation, 'info["messages"] must split the observation.'
-                    )
+                    parts = [Message("tool", e["body"], warning=e.get("warning", "")) for e in info["messages"]]
+                    _expect_same(observation_text(parts), observation, 'info["messages"] must split the observation.')
                 if terminated or truncated:
-                    _expect(
-                        isinstance(info.get("success"), bool),
-                        'The last step must set info["success"] to a bool.',
-                    )
+                    _expect(isinstance(info.get("success"), bool), 'The last step must set info["success"] to a bool.')
         with self._opened() as env, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tasks = load_tasks(env.tasks)
@@ -173,14 +164,15 @@ class _Checker:
         return f"{len(tasks)} tasks, {len(tasks.split('heldout'))} held out"
 
     def seeding(self) -> str:
-        problem = "the same seed and actions gave another result. Keep state on self, start it anew in each episode, and draw from self.np_random."
+        problem = (
+            "the same seed and actions gave another result. Keep state on self, start it anew in each episode, "
+            "and draw from self.np_random."
+        )
         with self._opened() as reused:
             for seed in self.seeds:
                 before = _global_random_state()
                 recording = self._record(seed)
-                _expect(
-                    before == _global_random_state(), "It uses a global random generator. Use self.np_random."
-                )
+                _expect(before == _global_random_state(), "It uses a global random generator. Use self.np_random.")
                 with self._opened() as fresh:
                     for env in (fresh, reused):
                         _expect_same(env.reset(seed=seed), recording.start, f"Seed {seed}: {problem}")
@@ -197,17 +189,11 @@ class _Checker:
             for turn in range(min(len(recording.actions), _FORKS_PER_EPISODE)):
                 with self._opened() as parent:
                     parent.reset(seed=seed)
-                    self._follow(
-                        parent, recording, 0, "a replay differs, so episodes share state.", last=turn
-                    )
+                    self._follow(parent, recording, 0, "a replay differs, so episodes share state.", last=turn)
                     with self._opened(parent.fork()) as twin:
                         _expect(twin is not parent, "fork() returned the environment itself.")
-                        self._follow(
-                            twin, recording, turn, "a fork differs from a replay, so it lost or shares state."
-                        )
-                    self._follow(
-                        parent, recording, turn, "playing a fork changed its parent, so they share state."
-                    )
+                        self._follow(twin, recording, turn, "a fork differs from a replay, so it lost or shares state.")
+                    self._follow(parent, recording, turn, "playing a fork changed its parent, so they share state.")
                 forks += 1
         return f"{forks} forks match a replay and leave their parent alone"
 
@@ -218,10 +204,7 @@ class _Checker:
                 raise _Skipped("has none")
         for seed in self.seeds:
             last = self._record(seed, oracle_share=1).steps[-1]
-            _expect(
-                read_step(last).success,
-                f"Seed {seed}: the oracle did not succeed. Its last step: {last!r:.200}",
-            )
+            _expect(read_step(last).success, f"Seed {seed}: the oracle did not succeed. Its last step: {last!r:.200}")
         return f"won {len(self.seeds)} of {len(self.seeds)}"
 
     def clean_up(self) -> str:
@@ -229,19 +212,12 @@ class _Checker:
             env.reset(seed=0)
             env.close()
         deadline = time.monotonic() + 1
-        while left := [
-            thread.name for thread in set(threading.enumerate()) - self.threads_before if not thread.daemon
-        ]:
-            _expect(
-                time.monotonic() < deadline, f"Threads outlive close() and would hold up exit: {left[:3]}."
-            )
+        while left := [thread.name for thread in set(threading.enumerate()) - self.threads_before if not thread.daemon]:
+            _expect(time.monotonic() < deadline, f"Threads outlive close() and would hold up exit: {left[:3]}.")
             time.sleep(0.02)
         return "closes twice and leaves no thread"
 
 
 def _global_random_state() -> object:
-    return (
-        random.getstate(),
-        repr(np.random.get_state(legacy=True)[2:]),
-        np.random.get_state(legacy=True)[1].tobytes(),
-    )  # type: ignore[index,union-attr]
+    legacy = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), legacy["pos"], legacy["key"].tobytes()

@@ -23,9 +23,7 @@ _CANCEL_GRACE_SECONDS = 0.25
 class _DaemonExecutor(concurrent.futures.ThreadPoolExecutor):
     """A thread per call, so that abandoned calls cannot use up a pool."""
 
-    def submit(
-        self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> concurrent.futures.Future[T]:
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def work() -> None:
@@ -80,10 +78,13 @@ def _background_loop() -> asyncio.AbstractEventLoop:
         return _loops[depth]
 
 
-def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_sync(
+    coroutine: Coroutine[Any, Any, T], meanwhile: Callable[[concurrent.futures.Future[T]], None] | None = None
+) -> T:
     """Run a coroutine to its end from sync code, even inside a running loop.
 
-    Ctrl-C cancels it and waits for its clean-up before going on.
+    `meanwhile(future)` can put the calling thread to use until then. Ctrl-C cancels the coroutine and
+    waits for its clean-up before going on.
     """
     ended = threading.Event()
 
@@ -95,11 +96,12 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
     future = asyncio.run_coroutine_threadsafe(run(), _background_loop())
     try:
+        if meanwhile is not None:
+            meanwhile(future)
         return future.result()
-    except KeyboardInterrupt:
-        future.cancel()
-        ended.wait(_CLEAN_UP_SECONDS)
-        raise
+    finally:
+        if future.cancel():
+            ended.wait(_CLEAN_UP_SECONDS)
 
 
 class GivenUp(Exception):

@@ -56,8 +56,8 @@ class Env(gymnasium.Env[str, Action]):
     shared: ClassVar[Sequence[str]] = ()
     """Attributes that forks share and do not copy, such as a client or a read-only index."""
 
-    observation_space = _Default(lambda env: TextSpace())  # type: ignore[assignment]
-    action_space = _Default(lambda env: ActionSpace(env.tools))  # type: ignore[assignment]
+    observation_space = _Default(lambda env: TextSpace())
+    action_space = _Default(lambda env: ActionSpace(env.tools))
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

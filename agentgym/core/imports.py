@@ -25,9 +25,7 @@ def load_module(source: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{source}.".startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
-        raise ConfigError(
-            f'No module named "{source}". Install it, or give a path that ends in .py.'
-        ) from None
+        raise ConfigError(f'No module named "{source}". Install it, or give a path that ends in .py.') from None
 
 
 def load_object(reference: str) -> Any:
@@ -48,9 +46,7 @@ def _search_last(folder: Path) -> None:
 def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         beside = [str(file) for file in path.parent.glob("*.py")]
-        raise ConfigError(
-            f"{path}: no such file. {suggest(str(path), beside) if beside else 'Check the path.'}"
-        )
+        raise ConfigError(f"{path}: no such file. {suggest(str(path), beside) if beside else 'Check the path.'}")
     path = path.resolve()
     name = f"_agentgym_file_{derive_seed(str(path)):x}"
     if name in sys.modules:

@@ -114,9 +114,7 @@ async def call_isolated(function: Callable[[], Any], seconds: float | None) -> A
             raise GivenUp(running=False) from None
         except (EOFError, pickle.UnpicklingError):
             worker.kill()
-            raise Raised(
-                AgentGymError(f"its process ended with status {worker.process.returncode}")
-            ) from None
+            raise Raised(AgentGymError(f"its process ended with status {worker.process.returncode}")) from None
     except BaseException:
         if worker in _live:
             worker.kill()

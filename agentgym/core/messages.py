@@ -105,12 +105,7 @@ def _openai_call(call: object) -> ToolCall:
 
 def observation_entry(message: Message) -> dict[str, Any]:
     """An observation's message in the plain form that `info["messages"]` holds."""
-    return {
-        "call_id": message.call_id,
-        "body": message.content,
-        "warning": message.warning,
-        "error": message.error,
-    }
+    return {"call_id": message.call_id, "body": message.content, "warning": message.warning, "error": message.error}
 
 
 def observation_messages(observation: str, info: Mapping[str, Any]) -> tuple[Message, ...]:
@@ -127,11 +122,7 @@ def observation_messages(observation: str, info: Mapping[str, Any]) -> tuple[Mes
     )
     if observation_text(messages) == observation:
         return messages
-    return (
-        (replace(messages[0], content=observation, warning=""),)
-        if messages
-        else (Message("user", observation),)
-    )
+    return (replace(messages[0], content=observation, warning=""),) if messages else (Message("user", observation),)
 
 
 def observation_text(messages: Sequence[Message]) -> str:

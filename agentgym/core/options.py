@@ -56,9 +56,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     for assignment in [assignments] if isinstance(assignments, str) else assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
-            raise ConfigError(
-                f'"{assignment}" is not a setting. Write key=value with no spaces, such as steps=20.'
-            )
+            raise ConfigError(f'"{assignment}" is not a setting. Write key=value with no spaces, such as steps=20.')
         try:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:

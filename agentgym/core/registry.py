@@ -36,9 +36,7 @@ class _Entry:
 _entries: dict[str, _Entry] = {}
 
 
-def register(
-    id: str, factory: Callable[..., Any] | str, /, *, needs: Sequence[str] = (), **options: Any
-) -> None:
+def register(id: str, factory: Callable[..., Any] | str, /, *, needs: Sequence[str] = (), **options: Any) -> None:
     """Make an environment available as `id`, such as "Cities-v0".
 
     Args:
@@ -48,9 +46,7 @@ def register(
         options: Keywords for the factory, which `make` can override.
     """
     if not isinstance(id, str) or not _ID.fullmatch(id):
-        raise ConfigError(
-            f'{id!r} is not an environment id. Write a name and a version, such as "Cities-v0".'
-        )
+        raise ConfigError(f'{id!r} is not an environment id. Write a name and a version, such as "Cities-v0".')
     if callable(factory):
         check_names(id, factory, options)
     elif not (isinstance(factory, str) and ":" in factory):
@@ -80,14 +76,8 @@ def make(id: str, /, **options: Any) -> Env:
 def env_factory(source: EnvSource, options: dict[str, Any] | None = None) -> Callable[[], Env]:
     """A function that makes a new environment at each call, with the id and options checked once."""
     if isinstance(source, gymnasium.Env):
-        raise ConfigError(
-            "Every episode needs its own environment. Pass an id, or a function that makes one."
-        )
-    build = (
-        _builder(source, options or {})
-        if isinstance(source, str)
-        else functools.partial(source, **options or {})
-    )
+        raise ConfigError("Every episode needs its own environment. Pass an id, or a function that makes one.")
+    build = _builder(source, options or {}) if isinstance(source, str) else functools.partial(source, **options or {})
     return lambda: as_env(build())
 
 
@@ -106,9 +96,7 @@ def _builder(reference: str, overrides: dict[str, Any]) -> Callable[[], Any]:
     try:
         inspect.signature(factory).bind(**options)
     except TypeError as error:
-        raise ConfigError(
-            f"{id} cannot be made: {error}. Pass it to make(), or as env.NAME=... in a recipe."
-        ) from None
+        raise ConfigError(f"{id} cannot be made: {error}. Pass it to make(), or as env.NAME=... in a recipe.") from None
     spec = EnvSpec(id, entry_point=functools.partial(_make_for_gymnasium, id, **overrides))
 
     def build() -> Any:
@@ -155,6 +143,4 @@ def _load_entry_points() -> None:
             if callable(loaded):
                 loaded()
         except Exception as error:  # one broken package must not hide the other environments
-            warnings.warn(
-                f"The environments of {entry_point.value} did not load: {describe(error)}", stacklevel=2
-            )
+            warnings.warn(f"The environments of {entry_point.value} did not load: {describe(error)}", stacklevel=2)

@@ -37,13 +37,9 @@ async def call_grader(
 ) -> Any:
     """What a user's grading function returns. If it fails or hangs, an `InfrastructureError`."""
     try:
-        return await call_limited(
-            functools.partial(function, *arguments), seconds, is_async=is_async(function)
-        )
+        return await call_limited(functools.partial(function, *arguments), seconds, is_async=is_async(function))
     except GivenUp:
-        raise InfrastructureError(
-            f'The reward "{name}" took over {seconds:g} s. Raise reward_timeout.'
-        ) from None
+        raise InfrastructureError(f'The reward "{name}" took over {seconds:g} s. Raise reward_timeout.') from None
     except Raised as raised:
         raise InfrastructureError(f'The reward "{name}" raised {describe(raised.error)}') from raised.error
 

@@ -19,9 +19,7 @@ _PACKAGES = ("agentgym", "gymnasium", "numpy", "torch", "transformers", "peft")
 def check_unused(path: Path) -> None:
     """Refuse a path that holds anything or cannot be written, so that a run can stop before any work."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ConfigError(
-            f"{path} already exists, and a run never overwrites. Choose another --out, or remove it."
-        )
+        raise ConfigError(f"{path} already exists, and a run never overwrites. Choose another --out, or remove it.")
     nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ConfigError(f"{path} cannot be made: {nearest} is not a writable folder. Choose another --out.")
@@ -34,18 +32,19 @@ class RunFolder:
         check_unused(path)
         self.path = path
         versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-        config = json.dumps(
-            {"format": FORMAT, "recipe": recipe, "versions": versions}, indent=2, default=repr
-        )
+        config = json.dumps({"format": FORMAT, "recipe": recipe, "versions": versions}, indent=2, default=repr)
         try:
             (path / "trees").mkdir(parents=True)  # of two runs that race for the folder, one fails here
         except OSError as error:
             raise ConfigError(f"{path} cannot be made ({error.strerror}). Choose another --out.") from error
         (path / "config.json").write_text(config + "\n", encoding="utf-8")
 
-    def write_metrics(self, metrics: Mapping[str, float]) -> None:
+    def write_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Append a line, and return it as written."""
+        line = {"format": FORMAT, **metrics}
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"format": FORMAT, **metrics}) + "\n")
+            file.write(json.dumps(line) + "\n")
+        return line
 
     def write_trees(self, step: int, kind: Literal["train", "eval"], trees: Iterable[Tree]) -> None:
         with (self.path / "trees" / f"{step:06d}-{kind}.jsonl").open("x", encoding="utf-8") as file:

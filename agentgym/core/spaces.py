@@ -25,14 +25,9 @@ def _random_value(schema: Mapping[str, Any], root: Mapping[str, Any], rng: np.ra
     match schema.get("type"):
         case "object":
             properties = schema.get("properties", {})
-            return {
-                name: _random_value(properties.get(name, {}), root, rng)
-                for name in schema.get("required", ())
-            }
+            return {name: _random_value(properties.get(name, {}), root, rng) for name in schema.get("required", ())}
         case "array":
-            return [
-                _random_value(schema.get("items", {}), root, rng) for _ in range(schema.get("minItems", 0))
-            ]
+            return [_random_value(schema.get("items", {}), root, rng) for _ in range(schema.get("minItems", 0))]
         case "integer" | "number":
             low = schema.get("minimum", min(0, schema.get("maximum", 0)))
             high = schema.get("maximum", low + 100)
@@ -46,7 +41,7 @@ def _random_value(schema: Mapping[str, Any], root: Mapping[str, Any], rng: np.ra
 
 def random_action(tools: Sequence[Schema], rng: np.random.Generator) -> Action:
     """A word, or a call to one of the tools with arguments of the right types; each is equally likely."""
-    choice = rng.integers(len(tools) + 1)
+    choice = int(rng.integers(len(tools) + 1))
     if choice == len(tools):
         return _random_word(rng)
     function = tools[choice]["function"]

@@ -26,12 +26,7 @@ class Result:
 
 def read_step(step: Step) -> Result:
     """Reward that `info` does not name is the outcome on the last step, and a turn reward before it."""
-    if not (
-        isinstance(step, tuple)
-        and len(step) == 5
-        and isinstance(step[0], str)
-        and isinstance(step[4], Mapping)
-    ):
+    if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[0], str) and isinstance(step[4], Mapping)):
         raise InfrastructureError(
             f"step() must return (text, reward, terminated, truncated, info), and returned {step!r:.80}."
         )
@@ -40,9 +35,7 @@ def read_step(step: Step) -> Result:
     turn = {name: finite(name, value) for name, value in info.get("turn_rewards", {}).items()}
     outcome = {name: finite(name, value) for name, value in info.get("outcome_rewards", {}).items()}
     if outcome and not ended:
-        raise InfrastructureError(
-            'info["outcome_rewards"] belongs on the last step. Use "turn_rewards" before it.'
-        )
+        raise InfrastructureError('info["outcome_rewards"] belongs on the last step. Use "turn_rewards" before it.')
     reward, named = finite("step", reward), math.fsum([*turn.values(), *outcome.values()])
     if not math.isclose(reward, named, abs_tol=1e-9):
         rewards, name = (outcome, "outcome") if ended else (turn, "turn")

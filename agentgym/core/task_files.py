@@ -32,9 +32,7 @@ def read_rows(path: Path, prompt_fields: Sequence[str]) -> list[Row]:
         if data[:2] == b"\x1f\x8b":
             data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
-        raise ConfigError(
-            f"{path}: cannot be read ({describe(error)}). Copy or download it again."
-        ) from error
+        raise ConfigError(f"{path}: cannot be read ({describe(error)}). Copy or download it again.") from error
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind == ".parquet":
         return _parquet_rows(path, data)
@@ -44,9 +42,7 @@ def read_rows(path: Path, prompt_fields: Sequence[str]) -> list[Row]:
         return list(_json_rows(path, _decode(path, data)))
     if kind in (".csv", ".tsv", ".txt"):
         return list(_csv_rows(path, _decode(path, data), prompt_fields))
-    raise ConfigError(
-        f"{path}: unknown file type. Use .jsonl, .json, .csv, .tsv or .parquet, or one with .gz."
-    )
+    raise ConfigError(f"{path}: unknown file type. Use .jsonl, .json, .csv, .tsv or .parquet, or one with .gz.")
 
 
 def no_prompt_message(where: str, prompt_fields: Sequence[str], found: Sequence[str]) -> str:
@@ -65,10 +61,8 @@ def _decode(path: Path, data: bytes) -> str:
             f"{path}, line {line}: byte 0x{data[error.start]:02x} is not {encoding.upper()}. "
             'Save the file as UTF-8 (in Excel: "CSV UTF-8").'
         ) from None
-    if "\0" in text[:100]:
-        raise ConfigError(
-            f"{path}, line 1: NUL bytes, as in UTF-16 with no byte-order mark. Save it as UTF-8."
-        )
+    if text[:20].count("\0") > 2:
+        raise ConfigError(f"{path}, line 1: NUL bytes, as in UTF-16 with no byte-order mark. Save it as UTF-8.")
     # Files that were joined end to end have a byte-order mark at the start of later lines too.
     return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r\r\n|\r\n?", "\n", text)).rstrip("\x1a")
 

@@ -16,18 +16,7 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 DEFAULT_HELDOUT = 0.1
 _KNOWN_FIELDS = {"id", "prompt", "question", "answer", "split"}
-_HELDOUT_NAMES = {
-    "heldout",
-    "held-out",
-    "held_out",
-    "held out",
-    "test",
-    "dev",
-    "val",
-    "valid",
-    "validation",
-    "eval",
-}
+_HELDOUT_NAMES = {"heldout", "held-out", "held_out", "held out", "test", "dev", "val", "valid", "validation", "eval"}
 
 
 class Task(Mapping[str, Any]):
@@ -175,11 +164,7 @@ def _locate(path: Path) -> Path:
     if path.is_dir():
         raise ConfigError(f"{path} is a folder. Name the task file inside it.")
     near = nearest(path.name, (file.name for file in path.parent.glob("*")))
-    hint = (
-        f'Did you mean "{near}"?'
-        if near
-        else "Give its path as data, or set AGENTGYM_DATA to its base folder."
-    )
+    hint = f'Did you mean "{near}"?' if near else "Give its path as data, or set AGENTGYM_DATA to its base folder."
     raise ConfigError(f"{path}: no such task file. {hint}")
 
 
@@ -243,9 +228,7 @@ def _read(source: _Source, prompt_field: str | None) -> list[tuple[str, Task]]:
     for number, (where, row) in enumerate(rows):
         task = row if isinstance(row, Task) else _task(where, row, number, prompt_fields)
         if task.id in first_seen:
-            raise ConfigError(
-                f'{where}: the id "{task.id}" is also at {first_seen[task.id]}. Give each its own.'
-            )
+            raise ConfigError(f'{where}: the id "{task.id}" is also at {first_seen[task.id]}. Give each its own.')
         first_seen[task.id] = where
         tasks.append((where, task))
     return tasks
@@ -267,9 +250,7 @@ def _task(where: str, row: object, number: int, prompt_fields: Sequence[str]) ->
         raise ConfigError(no_prompt_message(where, prompt_fields, list(fields)))
     prompt = next((text for text in prompts if isinstance(text, str) and text.strip()), None)
     if prompt is None:
-        raise ConfigError(
-            f"{where}: the prompt must be text, and is {prompts[0]!r:.40}. Fill or remove the row."
-        )
+        raise ConfigError(f"{where}: the prompt must be text, and is {prompts[0]!r:.40}. Fill or remove the row.")
     given_id = fields.get("id")
     return Task(number if given_id in (None, "") else str(given_id).strip(), prompt, fields)
 

@@ -79,15 +79,11 @@ class ToolEnv(Env):
     ) -> None:
         self.max_turns = check_count("max_turns", max_turns, 1)
         self.max_calls = check_count("max_calls", max_calls, 1)
-        self.max_observation_chars = check_count(
-            "max_observation_chars", max_observation_chars, MIN_OBSERVATION_CHARS
-        )
+        self.max_observation_chars = check_count("max_observation_chars", max_observation_chars, MIN_OBSERVATION_CHARS)
         self.tool_timeout = check_seconds("tool_timeout", tool_timeout)
         self.reward_timeout = check_seconds("reward_timeout", reward_timeout)
         if isolation not in ("thread", "process"):
-            raise ConfigError(
-                f'There is no isolation "{isolation}". {suggest(str(isolation), ["thread", "process"])}'
-            )
+            raise ConfigError(f'There is no isolation "{isolation}". {suggest(str(isolation), ["thread", "process"])}')
         self.isolation = isolation
         self._setup = _Setup(
             _tools_by_name(type(self), tools),
@@ -104,18 +100,9 @@ class ToolEnv(Env):
         if data is not None:
             self.tasks = load_tasks(data, heldout=heldout, prompt_field=prompt_field)
         elif type(self) is ToolEnv:
-            raise ConfigError(
-                'This environment has no tasks. Pass data="tasks.jsonl" (in a recipe: env.data=...).'
-            )
-        if (
-            data is not None
-            and reward is None
-            and type(self).grade is ToolEnv.grade
-            and "answer" not in self.tasks[0]
-        ):
-            raise ConfigError(
-                'The tasks have no "answer" to match. Add that column, or pass reward=function.'
-            )
+            raise ConfigError('This environment has no tasks. Pass data="tasks.jsonl" (in a recipe: env.data=...).')
+        if data is not None and reward is None and type(self).grade is ToolEnv.grade and "answer" not in self.tasks[0]:
+            raise ConfigError('The tasks have no "answer" to match. Add that column, or pass reward=function.')
         self._running = self._abandoned = False
         self._turn = 0
         self._answer: str | None = None
@@ -151,9 +138,7 @@ class ToolEnv(Env):
         self._turn, self._answer = 0, None
         if type(self).setup is not ToolEnv.setup:
             try:
-                own = await call_limited(
-                    functools.partial(self.setup, self.task), None, is_async=is_async(self.setup)
-                )
+                own = await call_limited(functools.partial(self.setup, self.task), None, is_async=is_async(self.setup))
             except Raised as raised:
                 raise raised.error from raised.error.__cause__
             prompt = prompt if own is None else own
@@ -172,16 +157,11 @@ class ToolEnv(Env):
         replies = bound(await self._run_calls(message.tool_calls), self.max_observation_chars)
         for call, reply in zip(message.tool_calls, replies, strict=False):
             arguments = (call, reply.content, self.task)
-            for name, value in (
-                await rewards.score(self._setup.turn_reward, arguments, self.reward_timeout)
-            ).items():
+            for name, value in (await rewards.score(self._setup.turn_reward, arguments, self.reward_timeout)).items():
                 self.add_reward(name, value)
         answer = None if self._abandoned else self._answer
         truncated = answer is None and (self._abandoned or self._turn >= self.max_turns)
-        info: Info = {
-            "messages": list(map(observation_entry, replies)),
-            "turn_rewards": dict(self._turn_rewards),
-        }
+        info: Info = {"messages": list(map(observation_entry, replies)), "turn_rewards": dict(self._turn_rewards)}
         if answer is not None:
             info |= await self._outcome(answer)
         elif truncated:
@@ -218,9 +198,7 @@ class ToolEnv(Env):
             if self._answer is not None or self._abandoned:
                 return replies
         if len(calls) > self.max_calls:
-            replies[0] = replace(
-                replies[0], warning=f"Only the first {self.max_calls} of {len(calls)} calls ran."
-            )
+            replies[0] = replace(replies[0], warning=f"Only the first {self.max_calls} of {len(calls)} calls ran.")
         return replies
 
     async def _run(self, call: ToolCall) -> tuple[str, str | None]:
@@ -245,24 +223,19 @@ class ToolEnv(Env):
             return f"{tool.name} failed: {describe(raised.error)}", "raised"
 
     async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
-        text: str
         if self.isolation == "thread":
             call = functools.partial(tool.function, *([self] if tool.is_method else []), *args, **kwargs)
-            text = await call_limited(
-                functools.partial(_as_text, call), self.tool_timeout, is_async=tool.is_async
-            )
+            text = await call_limited(functools.partial(_as_text, call), self.tool_timeout, is_async=tool.is_async)
         elif tool.is_method:
             state = {name: value for name, value in vars(self).items() if name not in _STAYS_IN_PARENT}
             call = functools.partial(_call_on_state, type(self), state, tool.function, args, kwargs)
             text, state = await call_isolated(call, self.tool_timeout)
-            kept = {
-                name: vars(self)[name] for name in (*_STAYS_IN_PARENT, *self.shared) if name in vars(self)
-            }
+            kept = {name: vars(self)[name] for name in (*_STAYS_IN_PARENT, *self.shared) if name in vars(self)}
             self.__dict__ = state | kept
         else:
             call = functools.partial(_as_text, functools.partial(tool.function, *args, **kwargs))
             text = await call_isolated(call, self.tool_timeout)
-        return text
+        return str(text)
 
 
 _STAYS_IN_PARENT = ("_setup", "tasks", "spec")
@@ -281,11 +254,7 @@ def _as_text(call: Callable[[], Any]) -> Any:
 
 
 def _call_on_state(
-    cls: type[ToolEnv],
-    state: dict[str, Any],
-    method: Callable[..., Any],
-    args: list[Any],
-    kwargs: dict[str, Any],
+    cls: type[ToolEnv], state: dict[str, Any], method: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Any:
     """In a worker: run a method on a copy of the episode, and send back the state that it leaves."""
     env = object.__new__(cls)
@@ -306,9 +275,7 @@ def _tools_by_name(cls: type, functions: Sequence[Callable[..., Any]]) -> dict[s
         if tool.is_method and hasattr(ToolEnv, tool.name):
             raise ConfigError(f'The tool "{tool.name}" would replace a method of ToolEnv. Rename it.')
         if isinstance(getattr(tool.function, "__self__", None), cls):
-            raise ConfigError(
-                f"Forks would share the state of {tool.name}. Mark the method with @agentgym.tool."
-            )
+            raise ConfigError(f"Forks would share the state of {tool.name}. Mark the method with @agentgym.tool.")
         if tools.setdefault(tool.name, tool) is not tool:
             raise ConfigError(f'Two tools are named "{tool.name}". Rename one.')
     return tools

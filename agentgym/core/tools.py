@@ -40,9 +40,7 @@ class Tool:
         named = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(named, "__name__", type(named).__name__)
         if not callable(function) or not self.name.isidentifier():
-            raise ConfigError(
-                f"{function!r:.60} cannot be a tool. Write a function with def, so that it has a name."
-            )
+            raise ConfigError(f"{function!r:.60} cannot be a tool. Write a function with def, so that it has a name.")
         docstring = docstring_parser.parse(inspect.getdoc(named) or "")
         notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
         try:
@@ -91,9 +89,7 @@ class Tool:
             values = self._model.model_validate(copy.deepcopy(dict(arguments)))
         except pydantic.ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
-            raise AgentGymError(
-                f"bad arguments for {self.name}({', '.join(self._names)}). {problems}"
-            ) from None
+            raise AgentGymError(f"bad arguments for {self.name}({', '.join(self._names)}). {problems}") from None
         except Exception as error:  # from a user's validator, or nesting too deep to copy
             raise AgentGymError(f"bad arguments for {self.name}. {describe(error)}") from None
         keywords = {name: getattr(values, f"p{index}") for index, name in enumerate(self._names)}
@@ -149,10 +145,7 @@ def function_tool(function: Callable[..., Any]) -> Tool:
 def method_tools(cls: type) -> list[Tool]:
     """The marked methods in the order of their definition. An override of a tool is a tool."""
     marked = {
-        name: None
-        for base in reversed(cls.__mro__)
-        for name, value in vars(base).items()
-        if hasattr(value, _MARK)
+        name: None for base in reversed(cls.__mro__) for name, value in vars(base).items() if hasattr(value, _MARK)
     }
     return [_cached_tool(getattr(cls, name), True) for name in marked if getattr(cls, name) is not None]
 

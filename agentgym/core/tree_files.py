@@ -16,11 +16,7 @@ FORMAT = 1
 
 def _record(value: Any, **replaced: Any) -> dict[str, Any]:
     """A dataclass's fields, less those at their default."""
-    record = {
-        f.name: getattr(value, f.name)
-        for f in fields(value)
-        if f.init and getattr(value, f.name) != f.default
-    }
+    record = {f.name: getattr(value, f.name) for f in fields(value) if f.init and getattr(value, f.name) != f.default}
     return record | replaced
 
 
@@ -78,13 +74,12 @@ def _tree(record: dict[str, Any]) -> Tree:
     nodes: dict[int | None, Any] = {None: None}
     for index, node in enumerate(record["nodes"]):
         messages = tuple(
-            Message(
-                **message | {"tool_calls": tuple(ToolCall(**call) for call in message.get("tool_calls", ()))}
-            )
+            Message(**message | {"tool_calls": tuple(ToolCall(**call) for call in message.get("tool_calls", ()))})
             for message in node["messages"]
         )
-        values = {name: _tuples(value) for name, value in node.items()}
-        nodes[index] = Node(**values | {"parent": nodes[node["parent"]], "messages": messages})
+        values: dict[str, Any] = {name: _tuples(value) for name, value in node.items()}
+        values.update(parent=nodes[node["parent"]], messages=messages)
+        nodes[index] = Node(**values)
     turns = [
         Turn(**turn | {"action": nodes[turn["action"]], "observation": nodes[turn["observation"]]})
         for turn in record["turns"]
@@ -130,11 +125,7 @@ def _read_file(path: Path) -> Iterator[Tree]:
                 record = json.loads(line.decode("utf-8-sig"))
                 tree = _tree(record) if record["format"] == FORMAT else None
             except (ValueError, LookupError, TypeError, AttributeError) as error:
-                if (
-                    isinstance(error, ValueError)
-                    and line.startswith(b"{")
-                    and not line.endswith((b"\n", b"\r"))
-                ):
+                if isinstance(error, ValueError) and line.startswith(b"{") and not line.endswith((b"\n", b"\r")):
                     return
                 raise ConfigError(
                     f"{path}, line {number}: not a tree ({describe(error)}). Restore or remove the line."

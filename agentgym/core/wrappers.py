@@ -75,6 +75,4 @@ def as_env(env: object) -> Env:
         return env
     if isinstance(env, gymnasium.Wrapper) and isinstance(env.unwrapped, Env):
         return _Wrapped(env, env.unwrapped)
-    raise ConfigError(
-        f"{type(env).__name__} is not an environment. Subclass agentgym.Env or agentgym.ToolEnv."
-    )
+    raise ConfigError(f"{type(env).__name__} is not an environment. Subclass agentgym.Env or agentgym.ToolEnv.")

@@ -4,8 +4,8 @@ Each takes the step's trees, without the episodes that failed, and returns for e
 episodes one number, or a list with an entry for each turn (a number, or a number for each token).
 """
 
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -58,11 +58,7 @@ def tree_grpo(
 
 
 def turn_grpo(
-    trees: Sequence[Tree],
-    *,
-    turn_coef: float = 1.0,
-    gamma: NonNegativeFloat = 1.0,
-    eps: NonNegativeFloat = 1e-4,
+    trees: Sequence[Tree], *, turn_coef: float = 1.0, gamma: NonNegativeFloat = 1.0, eps: NonNegativeFloat = 1e-4
 ) -> list[list[list[float]]]:
     """Turn-level GRPO (MT-GRPO, arXiv 2505.11821), extended from one tool result to any number.
 
@@ -73,9 +69,7 @@ def turn_grpo(
     return [_turn_advantages(tree.episodes, turn_coef, gamma, eps) for tree in trees]
 
 
-def _turn_advantages(
-    episodes: Sequence[Episode], turn_coef: float, gamma: float, eps: float
-) -> list[list[float]]:
+def _turn_advantages(episodes: Sequence[Episode], turn_coef: float, gamma: float, eps: float) -> list[list[float]]:
     stages = [_stages(episode) for episode in episodes]
     to_go = np.zeros((len(episodes), max((len(episode.turns) for episode in episodes), default=0) + 1))
     for row, episode in enumerate(episodes):
@@ -94,13 +88,9 @@ def _turn_advantages(
             continue
         # The stage after the last reply counts only if it earned a turn reward of its own.
         scored = {
-            stage
-            for turn, stage in zip(episode.turns, stages[row], strict=True)
-            if turn.observation or turn.rewards
+            stage for turn, stage in zip(episode.turns, stages[row], strict=True) if turn.observation or turn.rewards
         }
-        advantages.append(
-            [by_outcome[row] + (turn_coef * by_stage[s][row] if s in scored else 0) for s in stages[row]]
-        )
+        advantages.append([by_outcome[row] + (turn_coef * by_stage[s][row] if s in scored else 0) for s in stages[row]])
     return advantages
 
 
@@ -113,4 +103,4 @@ def _stages(episode: Episode) -> list[int]:
     return stages
 
 
-ADVANTAGES = {"grpo": grpo, "tree_grpo": tree_grpo, "turn_grpo": turn_grpo}
+ADVANTAGES: dict[str, Callable[..., Any]] = {"grpo": grpo, "tree_grpo": tree_grpo, "turn_grpo": turn_grpo}

@@ -38,9 +38,7 @@ class CreditAssignment:
         for (index, group), estimate in zip(groups.items(), estimates, strict=True):
             values = iter(_one_each(estimate, len(group.episodes), "The advantage", "episodes"))
             episodes = [
-                episode
-                if episode.error is not None
-                else replace(episode, advantages=_by_turn(episode, next(values)))
+                episode if episode.error is not None else replace(episode, advantages=_by_turn(episode, next(values)))
                 for episode in shaped[index].episodes
             ]
             shaped[index] = replace(shaped[index], episodes=tuple(episodes))
@@ -49,26 +47,20 @@ class CreditAssignment:
     def _shape(self, episode: Episode) -> Episode:
         for reward in self.rewards if episode.error is None else ():
             if not isinstance(episode := reward(episode), Episode):
-                raise ConfigError(
-                    "A reward plug-in must return the episode: use dataclasses.replace(episode, ...)."
-                )
+                raise ConfigError("A reward plug-in must return the episode: use dataclasses.replace(episode, ...).")
         return episode
 
 
 def _one_each(values: Any, count: int, source: str, things: str) -> list[Any]:
     if not hasattr(values, "__len__") or len(values) != count:
-        raise ConfigError(
-            f"{source} must return one entry for each of {count} {things}, and returned {values!r:.80}."
-        )
+        raise ConfigError(f"{source} must return one entry for each of {count} {things}, and returned {values!r:.80}.")
     return list(values)
 
 
 def _by_turn(episode: Episode, estimate: Any) -> tuple[Credit, ...]:
     turns = episode.turns
     values = (
-        [estimate] * len(turns)
-        if np.isscalar(estimate)
-        else _one_each(estimate, len(turns), "The advantage", "turns")
+        [estimate] * len(turns) if np.isscalar(estimate) else _one_each(estimate, len(turns), "The advantage", "turns")
     )
     credits: list[Credit] = [
         float(value)  # type: ignore[arg-type]
@@ -77,7 +69,5 @@ def _by_turn(episode: Episode, estimate: Any) -> tuple[Credit, ...]:
         for turn, value in zip(turns, values, strict=True)
     ]
     if not all(np.isfinite(credit).all() for credit in credits):
-        raise ConfigError(
-            f"The advantage returned {credits!r:.80}. Guard its divisions, as for equal rewards."
-        )
+        raise ConfigError(f"The advantage returned {credits!r:.80}. Guard its divisions, as for equal rewards.")
     return tuple(credits)

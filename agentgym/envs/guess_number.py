@@ -22,9 +22,7 @@ def _tasks(high: int) -> Tasks:
     """One task for each number. A fifth of the numbers, scattered over the range, are held out."""
     numbers = range(1, high + 1)
     heldout = set(sorted(numbers, key=lambda number: derive_seed("GuessNumber", number))[: max(1, high // 5)])
-    return Tasks(
-        Task(n - 1, fields={"answer": n}, split="heldout" if n in heldout else "train") for n in numbers
-    )
+    return Tasks(Task(n - 1, fields={"answer": n}, split="heldout" if n in heldout else "train") for n in numbers)
 
 
 def read_guess(text: str) -> int | None:
@@ -72,9 +70,7 @@ class GuessNumber(Env):
             text, error = f"Reply with one whole number from 1 to {self.high}.", "malformed"
         else:
             gain = self._gain(guess)
-            text = (
-                "Correct." if guess == secret else f"{'Higher' if guess < secret else 'Lower'} than {guess}."
-            )
+            text = "Correct." if guess == secret else f"{'Higher' if guess < secret else 'Lower'} than {guess}."
             self._narrow(guess, secret)
         won = guess == secret
         info: dict[str, Any] = {

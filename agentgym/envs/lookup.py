@@ -1,13 +1,15 @@
-"""Look a person up in a directory, and pick the right fact out of the record."""
+"""Find where someone lives, by following a directory from housemate to housemate."""
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
+from agentgym.core.errors import ConfigError
 from agentgym.core.messages import Action, Message, ToolCall
 from agentgym.core.options import check_count
 from agentgym.core.seeds import derive_seed
-from agentgym.core.tasks import Task, Tasks
+from agentgym.core.tasks import Split, Task, Tasks
 from agentgym.core.tool_env import ToolEnv
 from agentgym.core.tools import tool
 
@@ -19,74 +21,74 @@ _CITIES = [
     *("London", "Madrid", "Miami", "Milan", "Moscow", "Munich", "Paris", "Prague", "Seattle", "Seoul"),
     *("Sydney", "Tokyo", "Toronto", "Vienna"),
 ]
-_FACTS = [("live", "lives"), ("work", "works"), ("study", "studies")]
 _HELDOUT = 280
+_EXAMPLE_NAMES = ["Ada", "Tom", "Eve", "Max", "Ivy"]  # like the example's city, used by no task
+_FOUND_REWARD = 0.4  # in all, shared among the records on the way
 
 
-def _shuffled(items: list[Any], *key: str) -> list[Any]:
-    return sorted(items, key=lambda item: derive_seed("Lookup", *key, str(item)))
-
-
-def _record(name: str, facts: list[tuple[str, str]]) -> str:
-    parts = [f"{verb} in {city}" for verb, city in facts]
-    return f"{name} {' and '.join(filter(None, [', '.join(parts[:-1]), parts[-1]]))}."
+def _records(names: Sequence[str], city: str) -> dict[str, str]:
+    """Each lives with the next, and only the last one's record names the city."""
+    places = [*(f"with {name}" for name in names[1:]), f"in {city}"]
+    return {name: f"{name} lives {place}." for name, place in zip(names, places, strict=True)}
 
 
 @functools.cache
-def _tasks(facts: int) -> Tasks:
-    """One question for each made-up name, so that a held-out name is never seen in training."""
-    names = _shuffled(["".join(parts) for parts in itertools.product(_ONSETS, _MIDDLES, _ENDINGS)])
-    tasks = []
-    for number, name in enumerate(names):
-        verbs, cities = _shuffled(_FACTS[:facts], name), _shuffled(_CITIES, name)
-        asked = derive_seed("Lookup", name) % facts
-        question = f"Where does {name} {verbs[asked][0]}?"
-        record = _record(name, [(verb, city) for (_, verb), city in zip(verbs, cities, strict=False)])
-        fields = {"question": question, "name": name, "record": record, "answer": cities[asked]}
-        tasks.append(
-            Task(number, question, fields, "heldout" if number >= len(names) - _HELDOUT else "train")
-        )
+def _tasks(hops: int) -> Tasks:
+    """A question for each made-up name. Housemates are of the same split, so held-out names stay unseen."""
+    names = ["".join(parts) for parts in itertools.product(_ONSETS, _MIDDLES, _ENDINGS)]
+    names.sort(key=lambda name: derive_seed("Lookup", name))
+    splits: dict[Split, list[str]] = {"train": names[:-_HELDOUT], "heldout": names[-_HELDOUT:]}
+    tasks: list[Task] = []
+    for split, people in splits.items():
+        for index, name in enumerate(people):
+            stride = 1 + derive_seed("Lookup", name, "housemates") % (len(people) // hops - 1)
+            chain = [people[(index + hop * stride) % len(people)] for hop in range(hops)]
+            city = _CITIES[derive_seed("Lookup", name, "city") % len(_CITIES)]
+            question = f"Where does {name} live?"
+            fields = {"question": question, "records": _records(chain, city), "answer": city}
+            tasks.append(Task(len(tasks), question, fields, split))
     return Tasks(tasks)
 
 
-def _example(facts: int) -> list[Message]:
-    """A solved task, about a name and cities that no task uses."""
-    record = _record("Ada", [("works", "Rome"), ("lives", "Oslo"), ("studies", "Lima")][facts == 1 :][:facts])
-    return [
-        Message("user", "Where does Ada live?"),
-        Message("assistant", tool_calls=[ToolCall("lookup", {"name": "Ada"}, "call_0")]),
-        Message("tool", record, call_id="call_0"),
-        Message("assistant", tool_calls=[ToolCall("answer", {"city": "Oslo"}, "call_1")]),
-    ]
+def _example(hops: int) -> list[Message]:
+    """A solved task of the same length."""
+    messages = [Message("user", f"Where does {_EXAMPLE_NAMES[0]} live?")]
+    for name, record in _records(_EXAMPLE_NAMES[:hops], "Oslo").items():
+        messages.append(Message("assistant", tool_calls=[ToolCall("lookup", {"name": name}, "call_0")]))
+        messages.append(Message("tool", record, call_id="call_0"))
+    return [*messages, Message("assistant", tool_calls=[ToolCall("answer", {"city": "Oslo"}, "call_0")])]
 
 
 class Lookup(ToolEnv):
-    """Answer where someone lives, works or studies. The answer cannot be known without the tool.
+    """The answer cannot be known without the tool, and each look-up needs the result of the one before.
 
     Args:
-        facts: How many cities each record names, from 1 to 3.
+        hops: How many records lead to the city, from 1 to 5.
+        max_turns: By default one more than a perfect agent needs.
     """
 
-    system_prompt = "Look the person up, then answer with the city."
+    system_prompt = "Look the person up. If they live with someone, look that person up too. Then answer with the city."
 
-    def __init__(self, facts: int = 2, *, max_turns: int = 3, **options: Any) -> None:
-        super().__init__(max_turns=max_turns, **options)
-        self.tasks = _tasks(check_count("facts", facts, 1, len(_FACTS)))
-        self.examples = options.get("examples", _example(facts))
-        self._found = False
+    def __init__(self, hops: int = 2, *, max_turns: int | None = None, **options: Any) -> None:
+        check_count("hops", hops, 1, len(_EXAMPLE_NAMES))
+        if options.keys() & {"data", "heldout"}:
+            raise ConfigError("Lookup-v0 makes its own tasks. For a task file, name your own environment.")
+        options.setdefault("examples", _example(hops))
+        super().__init__(max_turns=hops + 2 if max_turns is None else max_turns, **options)
+        self.tasks = _tasks(hops)
 
     def setup(self, task: Task) -> None:
-        self._found = False
+        self._unread = list(task["records"])
 
     @tool
     def lookup(self, name: str) -> str:
         """Read a person's record."""
-        if name.strip().casefold() != self.task["name"].casefold():
-            return f"No record of {name}."
-        if not self._found:
-            self.add_reward("found", 0.2)
-        self._found = True
-        return str(self.task["record"])
+        records: dict[str, str] = self.task["records"]
+        listed = name.strip().capitalize()
+        if listed in self._unread:
+            self._unread.remove(listed)
+            self.add_reward("found", _FOUND_REWARD / len(records))
+        return records.get(listed, f"No record of {name}.")
 
     @tool
     def answer(self, city: str) -> None:
@@ -94,6 +96,6 @@ class Lookup(ToolEnv):
         self.finish(city)
 
     def oracle(self) -> Action:
-        if self._found:
-            return ToolCall("answer", {"city": self.task["answer"]})
-        return ToolCall("lookup", {"name": self.task["name"]})
+        if self._unread:
+            return ToolCall("lookup", {"name": self._unread[0]})
+        return ToolCall("answer", {"city": self.task["answer"]})

@@ -1,7 +1,8 @@
 """`agentgym.collect`: play an environment with any agent, and get the trees."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from agentgym.agents.agent import Agent
@@ -46,9 +47,7 @@ def collect(
         rollout: Keys of a recipe's `rollout` table, such as `temperature` or `max_turns`.
     """
     settings = RolloutSettings.read(rollout)
-    choice = (
-        {"name": sampler} if isinstance(sampler, str) else {"name": "chain", **(sampler or {"samples": 1})}
-    )
+    choice = {"name": sampler} if isinstance(sampler, str) else {"name": "chain", **(sampler or {"samples": 1})}
     sample = load_plugin("sampler", choice, SAMPLERS).call
     make_env = env_factory(env, dict(env_options or {}))
     found = survey(make_env, sample)
@@ -56,24 +55,23 @@ def collect(
         tasks = found.tasks if tasks is None else found.tasks.split(tasks)
     ids = [found.tasks.by_id(task.id if isinstance(task, Task) else task).id for task in tasks]
     ids = ids if limit is None else ids[: check_count("limit", limit, 1)]
-    collector = Collector(make_env, make_agent(agent, settings), sample, settings, found.name)
-    return run_sync(collector.collect(ids, seed=seed))
+    player, run = _agent(agent, settings)
+    trees: list[Tree] = run(Collector(make_env, player, sample, settings, found.name).collect(ids, seed=seed))
+    return trees
 
 
-def make_agent(source: AgentSource, settings: RolloutSettings) -> Agent:
+def _agent(source: AgentSource, settings: RolloutSettings) -> tuple[Agent, Callable[..., Any]]:
+    """The agent, and the function that runs a coroutine which uses it."""
     if callable(source):
-        return function_agent(source)
+        return function_agent(source), run_sync
     table = dict(source) if isinstance(source, Mapping) else {"name": os.fspath(source)}
     model = ModelSettings.read(table)
     if model.name in SCRIPTED_AGENTS:
-        return SCRIPTED_AGENTS[model.name]()
-    if (
-        "/" not in model.name
-        and not os.path.exists(model.name)
-        and (near := nearest(model.name, SCRIPTED_AGENTS))
-    ):  # noqa: PTH110
+        return SCRIPTED_AGENTS[model.name](), run_sync
+    if "/" not in model.name and not Path(model.name).exists() and (near := nearest(model.name, SCRIPTED_AGENTS)):
         raise ConfigError(f'There is no agent "{model.name}". Did you mean "{near}"?')
     require_extra("train", "Running a model", "torch", "transformers")
     from agentgym.agents.loading import load_local_model
 
-    return load_local_model(model).agent(settings.temperature, settings.stop)
+    local = load_local_model(model)
+    return local.agent(settings.temperature, settings.stop), local.policy.run

@@ -16,12 +16,7 @@ from agentgym.rollout.settings import RolloutSettings
 
 class Collector:
     def __init__(
-        self,
-        make_env: Callable[[], Env],
-        agent: Agent,
-        sampler: Sampler,
-        settings: RolloutSettings,
-        name: str = "",
+        self, make_env: Callable[[], Env], agent: Agent, sampler: Sampler, settings: RolloutSettings, name: str = ""
     ) -> None:
         self._make_env, self._agent, self._sampler, self._settings = make_env, agent, sampler, settings
         self._name = name
@@ -33,12 +28,7 @@ class Collector:
         return env
 
     async def collect(
-        self,
-        tasks: Sequence[str],
-        *,
-        seed: int = 0,
-        step: int = 0,
-        on_tree: Callable[[Tree], None] | None = None,
+        self, tasks: Sequence[str], *, seed: int = 0, step: int = 0, on_tree: Callable[[Tree], None] | None = None
     ) -> list[Tree]:
         """A tree for each task id, in their order. Cancelling it closes every environment that it opened."""
         slots = asyncio.Semaphore(self._settings.concurrency)
@@ -49,9 +39,7 @@ class Collector:
         async def work() -> None:
             for index, task in queue:
                 seen[task] += 1  # a task that comes twice in a step must not be played the same way twice
-                task_seed = (
-                    derive_seed(seed, step, task, seen[task]) % 2**32
-                )  # the widest that all libraries take
+                task_seed = derive_seed(seed, step, task, seen[task]) % 2**32  # the widest that all libraries take
                 runner = TaskRunner(self._new_env, self._agent, self._settings, slots, task, task_seed)
                 trees[index] = Tree(self._name, task, tuple(await self._sampler(runner)), step, task_seed)
                 if on_tree is not None:

@@ -23,9 +23,7 @@ _log = logging.getLogger("agentgym")
 
 def cannot_branch(env: Env) -> ForkError:
     name = env.spec.id if env.spec else type(env).__name__
-    return ForkError(
-        f'{name} can be neither forked nor replayed, which this sampler needs. Use sampler="chain".'
-    )
+    return ForkError(f'{name} can be neither forked nor replayed, which this sampler needs. Use sampler="chain".')
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +77,7 @@ class TaskRunner:
     ) -> None:
         self.task, self.seed = task, seed
         self._make_env, self._agent, self._settings, self._slots = make_env, agent, settings, slots
-        self._context_limit = min(
-            settings.max_context_tokens, agent.context_length or settings.max_context_tokens
-        )
+        self._context_limit = min(settings.max_context_tokens, agent.context_length or settings.max_context_tokens)
         self._prompts: list[tuple[object, Node]] = []
 
     async def run(self, branch: str, *, start: Point | None = None, watch: Watcher | None = None) -> Episode:
@@ -107,9 +103,7 @@ class TaskRunner:
                         return progress.episode("error", error=describe(error), retries=retries)
                     retries += 1
 
-    async def _attempt(
-        self, branch: str, start: Point | None, watch: Watcher | None, progress: _Progress
-    ) -> Episode:
+    async def _attempt(self, branch: str, start: Point | None, watch: Watcher | None, progress: _Progress) -> Episode:
         async with self._opened(start, progress) as env:
             spent = sum(turn.policy_seconds + turn.env_seconds for turn in progress.turns)
             try:
@@ -134,9 +128,7 @@ class TaskRunner:
             except TimeoutError as error:
                 if not limit.expired():
                     raise
-                raise InfrastructureError(
-                    "The environment did not start within rollout.episode_timeout."
-                ) from error
+                raise InfrastructureError("The environment did not start within rollout.episode_timeout.") from error
             yield env
         finally:
             if env is not None:
@@ -146,9 +138,7 @@ class TaskRunner:
         """Start the task, and replay the turns that `progress` already holds."""
         observation, _ = await env.areset(seed=self.seed, options={"task": self.task})
         if not isinstance(observation, str):
-            raise ConfigError(
-                f"reset() must return (text, info), and its observation is {observation!r:.60}."
-            )
+            raise ConfigError(f"reset() must return (text, info), and its observation is {observation!r:.60}.")
         prompt = self._prompt(env, observation)
         same = progress.prompt in (None, prompt)
         progress.prompt = prompt
@@ -157,9 +147,7 @@ class TaskRunner:
             assert turn.observation is not None
             same = same and not result.ended and result.messages == turn.observation.messages
         if not same:
-            raise InfrastructureError(
-                "A replay took another course than the episode. Set replayable = False."
-            )
+            raise InfrastructureError("A replay took another course than the episode. Set replayable = False.")
 
     def _prompt(self, env: Env, observation: str) -> Node:
         """The root, rendered once for all the episodes that begin alike."""
@@ -185,14 +173,10 @@ class TaskRunner:
             turns.append(Turn(action, policy_seconds=acted - began))  # kept even if the step never returns
             result = await _step(env, action)
             observation, fits = self._observe(action, result)
-            turns[-1] = Turn(
-                action, observation, result.turn_rewards, acted - began, time.perf_counter() - acted
-            )
+            turns[-1] = Turn(action, observation, result.turn_rewards, acted - began, time.perf_counter() - acted)
             if result.ended:
                 ending: Ending = "terminated" if result.terminated else "truncated"
-                return progress.episode(
-                    ending, outcome_rewards=result.outcome_rewards, success=result.success
-                )
+                return progress.episode(ending, outcome_rewards=result.outcome_rewards, success=result.success)
             if not fits or len(turns) >= settings.max_turns:
                 return progress.episode("turn_limit" if fits else "token_limit")
             assert observation is not None

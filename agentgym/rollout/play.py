@@ -16,9 +16,7 @@ from agentgym.rollout.transcript import message_text, said, verdict
 _HELP = "Type a reply. /oracle plays the reference move, and /quit or Ctrl-D leaves."
 
 
-def play(
-    env: EnvSource, /, *, seed: int | None = None, task: str | int | None = None, **options: Any
-) -> bool:
+def play(env: EnvSource, /, *, seed: int | None = None, task: str | int | None = None, **options: Any) -> bool:
     """Play one episode on standard input and output, and return whether it succeeded.
 
     Keywords go to the environment.
@@ -39,9 +37,7 @@ def play(
                 if message.text or not result.ended:
                     console.print(said(message.role, message.text))
             if result.ended:
-                console.print(
-                    verdict(result.success, total, "terminated" if result.terminated else "truncated")
-                )
+                console.print(verdict(result.success, total, "terminated" if result.terminated else "truncated"))
                 return result.success
     return False
 

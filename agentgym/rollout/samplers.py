@@ -51,9 +51,7 @@ class TreeSampler:
 
         async def play(branch: str, start: Point | None) -> Episode:
             try:
-                episode = await runner.run(
-                    branch, start=start, watch=functools.partial(lottery.offer, branch)
-                )
+                episode = await runner.run(branch, start=start, watch=functools.partial(lottery.offer, branch))
             finally:
                 await lottery.release(start)
             return replace(episode, subtree=subtree)
@@ -83,9 +81,7 @@ class _Lottery:
         self._holders: dict[Point, int] = {}
 
     async def offer(self, episode: str, place: Point) -> None:
-        tickets = {
-            branch: derive_fraction(self._seed, branch, episode, len(place.turns)) for branch in self._leaders
-        }
+        tickets = {branch: derive_fraction(self._seed, branch, episode, len(place.turns)) for branch in self._leaders}
 
         def winners() -> list[str]:
             # An equal ticket is the same place in a retried episode, which supersedes the failed one.

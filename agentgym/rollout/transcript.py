@@ -37,8 +37,7 @@ def message_text(message: Message) -> str:
 def verdict(success: bool, reward: float, ending: str) -> Text:
     how = "" if ending == "terminated" else f" ({ending.replace('_', ' ')})"
     return Text(
-        f"{'success' if success else 'failure'}{how}, reward {reward:g}",
-        "bold green" if success else "bold red",
+        f"{'success' if success else 'failure'}{how}, reward {reward:g}", "bold green" if success else "bold red"
     )
 
 

@@ -22,9 +22,7 @@ class Totals:
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Totals":
         actions = [row.kinds.count(Kind.ACTION) for row in rows]
-        return cls(
-            len(rows), sum(map(bool, actions)), sum(actions), sum(row.kinds.count(Kind.BODY) for row in rows)
-        )
+        return cls(len(rows), sum(map(bool, actions)), sum(actions), sum(row.kinds.count(Kind.BODY) for row in rows))
 
 
 @dataclass(frozen=True)

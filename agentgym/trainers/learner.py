@@ -35,9 +35,7 @@ class Learner:
         self._share = settings.packing and model.branches
         losses = [policy_loss, *auxiliary.values()]
         self._observations = any(getattr(loss, "needs_observations", False) for loss in losses)
-        self._reference = (
-            _snapshot(model) if any(getattr(loss, "needs_reference", False) for loss in losses) else None
-        )
+        self._reference = _snapshot(model) if any(getattr(loss, "needs_reference", False) for loss in losses) else None
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(
             self._parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
@@ -58,9 +56,7 @@ class Learner:
     def backward(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """Add the step's gradient to the parameters, a micro-batch at a time."""
         rows = [
-            episode_row(
-                episode, observations=self._observations, mask_truncated=self._settings.mask_truncated
-            )
+            episode_row(episode, observations=self._observations, mask_truncated=self._settings.mask_truncated)
             for episode in episodes
             if episode.advantages is not None
         ]
@@ -94,31 +90,21 @@ class Learner:
     def _terms(self, batch: Batch) -> dict[str, Tensor]:
         token_loss = self._policy_loss(batch)
         if getattr(token_loss, "shape", None) != batch.logp.shape:
-            raise ConfigError(
-                "A policy loss must return a tensor shaped like batch.logp: a value for each token."
-            )
-        terms = {"policy": batch.aggregate(token_loss)} | {
-            name: loss(batch) for name, loss in self._auxiliary.items()
-        }
+            raise ConfigError("A policy loss must return a tensor shaped like batch.logp: a value for each token.")
+        terms = {"policy": batch.aggregate(token_loss)} | {name: loss(batch) for name, loss in self._auxiliary.items()}
         for name, term in terms.items():
             if getattr(term, "shape", None) != ():
-                raise ConfigError(
-                    f"auxiliary.{name} must return one number as a tensor, such as batch.aggregate(...)."
-                )
+                raise ConfigError(f"auxiliary.{name} must return one number as a tensor, such as batch.aggregate(...).")
         return terms
 
     def _batch(self, rows: Sequence[Row], pack: Pack, totals: Totals) -> Batch:
         """Run the pack, and gather its results back into a plain row for each episode."""
         targets = [token for row in rows for token in row.tokens]
-        temperatures = [
-            self._temperature if kind == Kind.ACTION else 1.0 for row in rows for kind in row.kinds
-        ]
+        temperatures = [self._temperature if kind == Kind.ACTION else 1.0 for row in rows for kind in row.kinds]
 
         def score(model: LanguageModel) -> tuple[Tensor, Tensor]:
             chunk = self._settings.logit_chunk
-            return token_logprobs(
-                model.logits, pack.hidden(model), pack.sources, targets, temperatures, chunk
-            )
+            return token_logprobs(model.logits, pack.hidden(model), pack.sources, targets, temperatures, chunk)
 
         def padded(flat: Tensor) -> Tensor:
             return pad_sequence(list(flat.split([len(row.tokens) for row in rows])), batch_first=True)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from statistics import fmean
 
 from agentgym.agents.loading import LocalModel
-from agentgym.core.concurrency import run_sync
 from agentgym.core.env import Env
 from agentgym.core.errors import ConfigError, InfrastructureError
 from agentgym.core.run_folder import RunFolder
@@ -43,19 +42,13 @@ class Loop:
             progress,
         )
         rollout = recipe.rollout
-        explorer, examinee = (
-            local.agent(t, rollout.stop) for t in (rollout.temperature, recipe.eval.temperature)
-        )
+        explorer, examinee = (local.agent(t, rollout.stop) for t in (rollout.temperature, recipe.eval.temperature))
         self._collector = Collector(make_env, explorer, methods.sampler, rollout, env.name)
         self._evaluator = Collector(make_env, examinee, ChainSampler(recipe.eval.samples), rollout, env.name)
-        self._learner = Learner(
-            local.model, recipe.update, methods.policy_loss, methods.auxiliary, rollout.temperature
-        )
+        self._learner = Learner(local.model, recipe.update, methods.policy_loss, methods.auxiliary, rollout.temperature)
         self._tasks = env.tasks.split("train")
         # Spread over the file, which may be sorted by subject, and the same whatever the run's seed.
-        heldout = sorted(
-            (task.id for task in env.tasks.split("heldout")), key=lambda id: derive_seed("eval", id)
-        )
+        heldout = sorted((task.id for task in env.tasks.split("heldout")), key=lambda id: derive_seed("eval", id))
         self._heldout = heldout[: recipe.eval.tasks]
         self._empty_steps = 0
         self.metrics: list[dict[str, float]] = []
@@ -84,12 +77,9 @@ class Loop:
 
     def _train(self, step: int) -> dict[str, float]:
         recipe, methods, began = self._recipe, self._methods, time.perf_counter()
-        tasks = [
-            task.id for task in methods.task_sampler(self._tasks, recipe.tasks_per_step, step, recipe.seed)
-        ]
+        tasks = [task.id for task in methods.task_sampler(self._tasks, recipe.tasks_per_step, step, recipe.seed)]
         with self._progress.doing(f"Step {step}, playing") as tick:
-            trees = run_sync(self._collector.collect(tasks, seed=recipe.seed, step=step, on_tree=tick))
-        self._local.policy.release()
+            trees = self._local.policy.run(self._collector.collect(tasks, seed=recipe.seed, step=step, on_tree=tick))
         collected = time.perf_counter()
         trees = methods.credit(trees)
         self._folder.write_trees(step, "train", trees)
@@ -110,9 +100,7 @@ class Loop:
         if self._empty_steps < min(_MAX_EMPTY_STEPS, self._recipe.steps):
             return
         if error := next((episode.error for episode in episodes if episode.error), None):
-            raise InfrastructureError(
-                f"Every episode failed for {self._empty_steps} steps. One error: {error}"
-            )
+            raise InfrastructureError(f"Every episode failed for {self._empty_steps} steps. One error: {error}")
         raise ConfigError(
             f"No episode took a turn for {self._empty_steps} steps: the prompts fill the context, or time ran out. "
             "Shorten them, or raise rollout.max_context_tokens or rollout.episode_timeout."
@@ -130,7 +118,7 @@ class Loop:
         try:
             with self._progress.doing("Evaluating") as tick:
                 # Neither the run's seed nor the step goes in, so that every evaluation meets the same episodes.
-                trees = run_sync(self._evaluator.collect(self._heldout, on_tree=tick))
+                trees = self._local.policy.run(self._evaluator.collect(self._heldout, on_tree=tick))
             self._folder.write_trees(step, "eval", (replace(tree, step=step) for tree in trees))
             summary = summarise(trees)
             metrics |= {f"eval/{name}": value for name, value in summary.items()}
@@ -142,14 +130,11 @@ class Loop:
         return trees
 
     def _record(self, metrics: dict[str, float]) -> None:
-        self._folder.write_metrics(metrics)
-        self.metrics.append(metrics)
+        self.metrics.append(self._folder.write_metrics(metrics))
 
     def _seconds_left(self, step: int, latest: dict[str, float]) -> float:
         lines, steps = [*self.metrics, latest], self._recipe.steps
-        a_step = fmean(
-            line["seconds/rollout"] + line["seconds/update"] for line in lines[-5:] if line["step"]
-        )
+        a_step = fmean(line["seconds/rollout"] + line["seconds/update"] for line in lines[-5:] if line["step"])
         an_evaluation = next((line["seconds/eval"] for line in reversed(lines) if "seconds/eval" in line), 0)
         return (steps - step) * a_step + an_evaluation * sum(map(self._evaluates_at, range(step, steps + 1)))
 

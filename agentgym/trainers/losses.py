@@ -52,9 +52,7 @@ class Echo:
     """
 
     weight: NonNegativeFloat = 0.05
-    aggregation: Literal["seq-mean-token-mean", "token-mean", "seq-mean-token-sum-norm"] = (
-        "seq-mean-token-mean"
-    )
+    aggregation: Literal["seq-mean-token-mean", "token-mean", "seq-mean-token-sum-norm"] = "seq-mean-token-mean"
     normalization: Literal["full_observation_tokens", "selected_tokens"] = "full_observation_tokens"
     """Whether an episode's warnings, which are never targets, count in its divisor."""
     horizon: PositiveInt | None = None
@@ -71,11 +69,7 @@ class Echo:
             return self.weight * sums.sum() / (batch.totals.body_tokens + 1e-3)
         if self.aggregation == "seq-mean-token-sum-norm":
             return self.weight * sums.sum() / (episodes * needed_horizon(self.horizon))
-        counted = (
-            batch.body_mask
-            if self.normalization == "selected_tokens"
-            else batch.body_mask | batch.warning_mask
-        )
+        counted = batch.body_mask if self.normalization == "selected_tokens" else batch.body_mask | batch.warning_mask
         return self.weight * (sums / (counted.sum(-1).to(sums.dtype) + 1e-3)).sum() / episodes
 
 

@@ -33,9 +33,7 @@ def load_methods(recipe: Recipe) -> Methods:
         return plugin.call
 
     def each(seam: str, built_in: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
-        plugins = {
-            label: load_plugin(f"{seam}.{label}", choice, built_in) for label, choice in config[seam].items()
-        }
+        plugins = {label: load_plugin(f"{seam}.{label}", choice, built_in) for label, choice in config[seam].items()}
         config[seam] = {label: plugin.config for label, plugin in plugins.items()}
         return {label: plugin.call for label, plugin in plugins.items()}
 

@@ -59,10 +59,7 @@ class Pack:
         for path, r, p in paths:
             kept = _shared(path, previous) if share else 0
             ends |= dict.fromkeys(open_indices[kept:], len(tokens))
-            open_indices = indices[r, p] = [
-                *open_indices[:kept],
-                *range(len(tokens), len(tokens) + len(path) - kept),
-            ]
+            open_indices = indices[r, p] = [*open_indices[:kept], *range(len(tokens), len(tokens) + len(path) - kept)]
             tokens += path[kept:]
             depths += range(kept, len(path))
             previous = path

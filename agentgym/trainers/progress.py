@@ -47,19 +47,13 @@ class Progress:
     def step(self, step: int, steps: int, metrics: Mapping[str, float], seconds_left: float) -> None:
         width = max(4, 2 * len(str(steps)) + 1)
         if self._needs_heading:
-            self.say(
-                "  ".join(["step".rjust(width), *(heading for heading, _, _ in _COLUMNS), "time left"]),
-                "bold",
-            )
+            self.say("  ".join(["step".rjust(width), *(heading for heading, _, _ in _COLUMNS), "time left"]), "bold")
             self._needs_heading = False
         cells = [
-            (format(metrics[key], spec) if key in metrics else "-").rjust(len(head))
-            for head, key, spec in _COLUMNS
+            (format(metrics[key], spec) if key in metrics else "-").rjust(len(head)) for head, key, spec in _COLUMNS
         ]
         note = (
-            "  (no update: nothing to train on, or a gradient that is not finite)"
-            if metrics["update_skipped"]
-            else ""
+            "  (no update: nothing to train on, or a gradient that is not finite)" if metrics["update_skipped"] else ""
         )
         self.say("  ".join([f"{step}/{steps}".rjust(width), *cells, _clock(seconds_left).rjust(9)]) + note)
 
@@ -73,9 +67,7 @@ class Progress:
 
     def errors(self, trees: Sequence[Tree]) -> None:
         """Each kind of error once, up to a screenful. All of them are in the saved trees."""
-        counts = Counter(
-            episode.error for tree in trees for episode in tree.episodes if episode.error is not None
-        )
+        counts = Counter(episode.error for tree in trees for episode in tree.episodes if episode.error is not None)
         for error, count in counts.most_common(3):
             if error not in self._errors_shown and len(self._errors_shown) < 20:
                 self._errors_shown.add(error)

@@ -16,9 +16,7 @@ Aggregation: TypeAlias = Literal[
 
 def needed_horizon(horizon: int | None) -> int:
     if horizon is None:
-        raise ConfigError(
-            '"seq-mean-token-sum-norm" divides by a fixed number of tokens. Set horizon beside it.'
-        )
+        raise ConfigError('"seq-mean-token-sum-norm" divides by a fixed number of tokens. Set horizon beside it.')
     return horizon
 
 
@@ -78,12 +76,14 @@ class Recipe(Settings):
     eval: EvalSettings = EvalSettings()
 
     @classmethod
+    def dotted_keys(cls) -> list[str]:
+        return [*super().dotted_keys(), "env.data", "env.heldout", "sampler.samples", "extends"]
+
+    @classmethod
     def read(cls, values: Any) -> Self:
         recipe = super().read(values)
         if recipe.rollout.temperature == 0:
-            raise ConfigError(
-                "rollout.temperature=0 makes all attempts alike, so nothing is learnt. Raise it."
-            )
+            raise ConfigError("rollout.temperature=0 makes all attempts alike, so nothing is learnt. Raise it.")
         if recipe.update.aggregation == "seq-mean-token-sum-norm":
             needed_horizon(recipe.update.horizon)
         return recipe

@@ -42,10 +42,7 @@ def _find(name: str | os.PathLike[str], folder: Path) -> Path:
     for path in (folder / Path(name).expanduser(), BUILT_IN / f"{name}.toml"):
         if path.is_file():
             return path
-    known = [
-        *(path.stem for path in BUILT_IN.glob("*.toml")),
-        *map(str, (folder / name).parent.glob("*.toml")),
-    ]
+    known = [*(path.stem for path in BUILT_IN.glob("*.toml")), *map(str, (folder / name).parent.glob("*.toml"))]
     raise ConfigError(f'There is no recipe "{name}". {suggest(str(name), known)}')
 
 

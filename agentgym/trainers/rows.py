@@ -58,9 +58,7 @@ def episode_row(episode: Episode, *, observations: bool, mask_truncated: bool = 
             row.advantages += np.broadcast_to(credit, count).tolist()
         if observations and (node := turn.observation) is not None:
             parts = [(Kind.WARNING, node.warning), (Kind.BODY, node.body)]
-            kinds: dict[int, int] = {
-                offset: kind for kind, spans in parts for span in spans for offset in range(*span)
-            }
+            kinds: dict[int, int] = {offset: kind for kind, spans in parts for span in spans for offset in range(*span)}
             if offsets := sorted(kinds):
                 score(node, offsets, index, [kinds[offset] for offset in offsets])
                 row.old_logprobs += [0.0] * len(offsets)

@@ -42,12 +42,7 @@ def token_logprobs(
         first = number * chunk
         low, high = np.searchsorted(sorted_which, [first, first + chunk])
         scale = distinct[first : first + chunk, 1].tolist()
-        arguments = (
-            states,
-            scale,
-            on_device(sorted_which[low:high] - first),
-            on_device(sorted_targets[low:high]),
-        )
+        arguments = (states, scale, on_device(sorted_which[low:high] - first), on_device(sorted_targets[low:high]))
         parts.append(checkpoint(score, *arguments, use_reentrant=False) if recompute else score(*arguments))
     restore = on_device(np.argsort(order))
     return torch.cat([part[0] for part in parts])[restore], torch.cat([part[1] for part in parts])[restore]

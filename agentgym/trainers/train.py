@@ -59,9 +59,7 @@ def train(
         from agentgym.trainers.loop import Loop
 
         local = load_local_model(settings.model, seed=settings.seed, training=True)
-    display.say(
-        f"Training {settings.model.name} on {env.name} ({counts[0]} tasks, {counts[1]} held out)", "bold"
-    )
+    display.say(f"Training {settings.model.name} on {env.name} ({counts[0]} tasks, {counts[1]} held out)", "bold")
     display.say(f"Device: {local.model.device}. Tool calls: {local.chat.tool_format}. Folder: {path}")
     if not local.model.branches:
         display.say("A mask cannot keep branches apart in this model, so it runs row by row.", "yellow")
