@@ -1,0 +1,77 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"Nothing may be skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """What a test registers or loads from a file is gone after it."""
+    import sys
+
+    from agentgym.core import registry
+
+    monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in [name for name in sys.modules if name.startswith("_agentgym_file_")]:
+        del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    path = Path(os.environ.get("AGENTGYM_DATA", "data"), "gsm8k", "test.jsonl")
+    if not path.is_file():
+        pytest.skip("needs gsm8k/test.jsonl in the folder that AGENTGYM_DATA names")
+    return path.resolve()
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    from transformers import AutoTokenizer
+
+    try:
+        AutoTokenizer.from_pretrained(SMALL_MODEL)
+    except OSError:
+        pytest.skip(f"needs {SMALL_MODEL} from Hugging Face")
+    return SMALL_MODEL
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a real, randomly initialised Llama and a ChatML tokenizer."""
+    import models
+
+    folder = tmp_path_factory.mktemp("tiny-model")
+    models.tiny("llama").save_pretrained(folder)
+    models.tokenizer("smollm2").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process, and returns its exit status, output and error output."""
+    from agentgym.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["agentgym", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run

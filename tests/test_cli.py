@@ -1,0 +1,45 @@
+import io
+import json
+
+import agentgym
+from agentgym.rollout.transcript import transcript
+
+
+def test_list_prints_ids_and_what_they_need(cli):
+    agentgym.register("Needy-v0", agentgym.ToolEnv, needs=["data"])
+    assert json.loads(cli("list", "--json")[1])[-2:] == [
+        {"id": "Lookup-v0", "needs": []},
+        {"id": "Needy-v0", "needs": ["data"]},
+    ]
+    assert cli("list")[1].split()[-4:] == ["Lookup-v0", "Needy-v0", "needs", "data"]
+
+
+def test_check_sets_the_exit_status(cli):
+    assert cli("check", "Lookup-v0", "hops=1")[0] == 0
+    status, printed, _ = cli("check", "Lookup-v0", "max_turns=2")
+    assert (status, "failed  oracle" in printed) == (1, True)
+
+
+def test_a_mistake_is_one_line_on_standard_error(cli):
+    status, printed, error = cli("train", "quickstart", "out=x")
+    assert (status, printed, error) == (2, "", "error: out is an option of the command. Write --out x.\n")
+
+
+def test_a_person_can_play_with_mistakes_and_hints(cli, monkeypatch):
+    task = agentgym.make("Lookup-v0").tasks[3]
+    first, second = task["records"]
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"lookup(\n\nlookup({first})\n/oracle\n{task['answer']}\n"))
+    status, printed, _ = cli("play", "Lookup-v0", "--task", 3)
+    assert status == 0
+    for text in [task.prompt, "could not read the call", f"{first} lives with {second}.", "success, reward 1.4"]:
+        assert text in printed
+
+
+def test_play_leaves_quietly_at_the_end_of_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    assert agentgym.play("GuessNumber-v0") is False
+
+
+def test_a_model_s_text_stays_text_in_the_terminal():
+    [tree] = agentgym.collect("Lookup-v0", lambda messages, tools: "[/bold][red]\x1b[2J", limit=1)
+    assert "[/bold][red]\\x1b[2J" in transcript(tree.episodes[0]).plain

@@ -1,0 +1,68 @@
+"""Programs are written against what `public_surface.txt` lists. Add to it freely; never take from it."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import typer
+
+import agentgym
+from agentgym.cli.main import app
+from agentgym.core.check import Finding, Report
+from agentgym.core.tasks import Tasks
+from agentgym.core.tree import Node, Turn
+from agentgym.credit.advantages import ADVANTAGES
+from agentgym.rollout.samplers import SAMPLERS
+from agentgym.rollout.task_samplers import TASK_SAMPLERS
+from agentgym.trainers.batch import Batch, Totals
+from agentgym.trainers.losses import AUXILIARY_LOSSES, POLICY_LOSSES
+from agentgym.trainers.recipe import Recipe
+from agentgym.trainers.train import Run
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def members(cls):
+    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    for name in sorted({*vars(cls), *fields}):
+        if not name.startswith("_"):
+            value = getattr(cls, name, None)
+            yield f"{cls.__name__}.{name}{parameters(value) if callable(value) else ''}"
+
+
+def surface():
+    for name in agentgym.__all__:
+        value = getattr(agentgym, name)
+        if isinstance(value, type) and issubclass(value, Exception):
+            yield f"agentgym.{name} < {', '.join(base.__name__ for base in value.__bases__)}"
+        else:
+            yield f"agentgym.{name}{'' if value is agentgym.Env else parameters(value)}"
+            yield from members(value) if isinstance(value, type) else ()
+    for handed_out in (Tasks, Node, Turn, Report, Finding, Run, Batch, Totals):
+        yield from members(handed_out)
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"command {name} {' '.join(option for parameter in command.params for option in parameter.opts)}"
+    yield from (f"recipe {key}" for key in Recipe.dotted_keys())
+    for name, plugin in (TASK_SAMPLERS | SAMPLERS | ADVANTAGES | POLICY_LOSSES | AUXILIARY_LOSSES).items():
+        yield f"plug-in {name}{parameters(plugin)}"
+    for env in agentgym.list_envs():
+        yield f"env {env['id']}{parameters(type(agentgym.make(env['id'])))}"
+
+
+def test_the_surface_is_the_pinned_one():
+    assert list(surface()) == (Path(__file__).parent / "public_surface.txt").read_text().splitlines()
+
+
+def test_environments_and_the_command_load_no_torch():
+    code = (
+        "import sys, agentgym, agentgym.cli.main; agentgym.collect('Lookup-v0', 'oracle', limit=1); print(*sys.modules)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "agentgym.envs.lookup" in loaded
+    assert not {"torch", "transformers", "peft"} & set(loaded)
