@@ -35,6 +35,10 @@ LLAMA = '{"name": "find", "parameters": {"name": "Ada"}}'
         (parse_compact, "find(9**9**9)", [ToolCall("find", {"name": "9**9**9"})]),
         (parse_compact, 'put({"on": true, "x": null})', [ToolCall("put", {"value": {"on": True, "x": None}})]),
         (parse_compact, 'fnid("Ada")', [ToolCall("fnid")]),
+        (parse_compact, 'fnid("Ada")\nfnid("Tom")', [ToolCall("fnid")] * 2),
+        (parse_compact, 'find("Ada")\nsub(3, 4)', [ADA, ToolCall("sub")]),
+        (parse_compact, 'find ("Ada")', [ADA]),
+        (parse_compact, 'functions.find("Ada")', [ADA]),
         (parse_hermes, f"Let me see.\n{HERMES}\n{HERMES}", [ADA, ADA]),
         (parse_hermes, HERMES.removesuffix("</tool_call>"), [ADA]),
         (parse_hermes, '<tool_call>{"name": "find", "arguments": "{\\"name\\": \\"Ada\\"}"}</tool_call>', [ADA]),
@@ -50,7 +54,16 @@ def test_calls_are_read_as_models_write_them(parse, text, calls):
 
 @pytest.mark.parametrize("parse", [parse_compact, parse_hermes, parse_llama])
 @pytest.mark.parametrize(
-    "text", ["About 700,000", "f(x) = 2x", "Paris (France)", "It is sqrt(2)", '{"name": "Ada"}', "I find it odd"]
+    "text",
+    [
+        "About 700,000",
+        "f(x) = 2x",
+        "Paris (France)",
+        "It is sqrt(2)",
+        '{"name": "Ada"}',
+        "I find (it) odd",
+        "Run this:\nprint(1)",
+    ],
 )
 def test_ordinary_answers_hold_no_call(parse, text):
     assert parse(text, TOOLS) == (text, [])

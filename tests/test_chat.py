@@ -286,3 +286,26 @@ def test_a_missing_template_or_a_format_that_it_lacks_is_explained():
     tokenizer.chat_template = None
     with pytest.raises(ConfigError, match=r"model\.chat_template"):
         Chat(tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop", "content", "calls"),
+    [
+        ("4\nObservation: x", ["Observation:"], "4", 0),
+        ('echo("hi")!', [")"], "", 1),
+        ('Hmm. <think>echo("hi")?</think>4<think>b</think>', [], "Hmm. 4", 0),
+        ('echo("<think>")', [], "", 1),
+    ],
+)
+def test_stop_strings_and_reasoning_leave_the_message_and_stay_in_the_tokens(reply, stop, content, calls):
+    tokenizer = models.tokenizer("smollm2")
+    chat, tokens = Chat(tokenizer), tuple(tokenizer.encode(reply))
+    said = chat.action(
+        chat.prompt([Message("user", "a")], []), Completion(tokens, (), "stop"), tool_env()().tools, stop
+    )
+    [message] = said.messages
+    assert (said.tokens, message.content, [call.error for call in message.tool_calls]) == (
+        tokens,
+        content,
+        [None] * calls,
+    )

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -259,3 +260,36 @@ def test_every_task_is_played_once_an_epoch():
     epochs = [played[start : start + 7] for start in (0, 7, 14)]
     assert [sorted(epoch) for epoch in epochs] == [list(range(7))] * 3
     assert len(set(map(tuple, epochs))) == 3
+
+
+def test_the_episode_s_clock_waits_for_a_slow_grader():
+    def make():
+        return ToolEnv(data=[{"prompt": "Go."}], reward=lambda answer, task: time.sleep(1) or 1)
+
+    [episode] = agentgym.collect(make, "random", episode_timeout=0.5)[0].episodes
+    assert (episode.ending, episode.reward) == ("terminated", 1)
+
+
+def test_a_reset_that_drops_its_options_is_refused():
+    class Careless(Diary):
+        async def areset(self, *, seed=None, options=None):
+            return await super().areset(seed=seed)
+
+    with pytest.raises(agentgym.ConfigError, match="options=options"):
+        agentgym.collect(Careless, "random", limit=2)
+
+
+async def test_an_environment_that_is_still_being_made_at_cancellation_is_closed():
+    release, closed = threading.Event(), threading.Event()
+
+    class Slow(agentgym.Env):
+        def __init__(self):
+            release.wait(30)
+
+        def close(self):
+            closed.set()
+
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(collector(Slow).collect(["0"]), 0.2)
+    release.set()
+    assert closed.wait(30)

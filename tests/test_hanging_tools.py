@@ -123,7 +123,8 @@ def test_hung_tools_hold_up_no_other_episode(release):
     assert [tree.episodes[0].success for tree in trees] == [True] * 51
 
 
-def test_an_episode_with_a_hung_call_is_not_retried(release):
+@pytest.mark.parametrize("failing", ["reward", "turn_reward"])
+def test_an_episode_with_a_hung_call_is_not_retried(release, failing):
     runs = []
 
     def hang():
@@ -133,7 +134,9 @@ def test_an_episode_with_a_hung_call_is_not_retried(release):
     def agent(messages, tools):
         return "x" if messages[-1].role == "tool" else ToolCall("hang")
 
-    [tree] = agentgym.collect(lambda: ToolEnv([hang], TASKS, lambda a, t: 1 / 0, tool_timeout=0.1), agent, retries=3)
+    [tree] = agentgym.collect(
+        lambda: ToolEnv([hang], TASKS, tool_timeout=0.1, **{failing: lambda *_: 1 / 0}), agent, retries=3
+    )
     assert (tree.episodes[0].ending, runs) == ("error", [1])
 
 

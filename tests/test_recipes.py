@@ -32,6 +32,7 @@ def test_overrides_change_one_key_and_keep_its_neighbours():
     changed = recipe("sampler.trees=5", "model.lora_rank=4", "model=other", "auxiliary.kl.weight=0.1")
     assert changed.sampler.model_dump() == recipe().sampler.model_dump() | {"trees": 5}
     assert (changed.model.name, changed.model.lora_rank, list(changed.auxiliary)) == ("other", 4, ["echo", "kl"])
+    assert recipe("auxiliary.echo=kl").auxiliary["echo"].model_dump() == {"name": "kl"}
     assert recipe("auxiliary.echo=false").auxiliary == {}
 
 
@@ -82,6 +83,8 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
         ("sampler.branchs=1", 'Did you mean "branches"'),
         ("sampler.trees=0", "sampler.trees=0: .*greater than 0"),
         ("auxiliary.ecoh.weight=1", 'Did you mean "echo"'),
+        ("auxiliary.ecoh=false", 'Did you mean "echo"'),
+        ("env.hops=3", "at least 4 turns"),
         ("auxiliary.echo.weight=nan", "finite"),
         ("policy_loss.dual_clip=1", "greater than 1"),
         ("steps=many", "steps='many': .*integer"),

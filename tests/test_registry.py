@@ -270,3 +270,10 @@ def test_check_catches_a_broken_contract(make, failing):
 def test_check_skips_what_an_environment_does_not_offer():
     report = agentgym.check(type("Stuck", (Walk,), {"forkable": False}))
     assert [finding.status for finding in report.findings] == ["passed", "passed", "skipped", "skipped", "passed"]
+
+
+def test_check_accepts_a_wrapper_that_changes_observations():
+    report = agentgym.check(
+        lambda: gymnasium.wrappers.TransformObservation(agentgym.make("Lookup-v0"), lambda o: o + "!", None)
+    )
+    assert report.passed, str(report)

@@ -83,6 +83,7 @@ def test_parquet_and_hugging_face_data_sets_read_the_same(tmp_path, monkeypatch)
         ("a.csv", "question,split\nq,tset\n", 'line 2: split is "tset"'),
         ("a.csv", CSV.encode("cp1252"), "line 2: byte 0xe9 is not UTF-8"),
         ("a.csv", "question,answer\n", "holds no tasks"),
+        ("a.csv", "Question,Answer sheet\nquestion,answer\nq,a\n", "line 2: .*both look like the header"),
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}\n"b"\n', "line 2: a task is an object"),

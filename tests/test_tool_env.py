@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import functools
+import sqlite3
 import sys
 import threading
 from typing import Annotated, Literal
@@ -258,6 +259,8 @@ def needs_a_lock(lock: threading.Event): ...
         ({"tools": [needs_a_lock]}, "Tool needs_a_lock"),
         ({"data": None}, "no tasks"),
         ({"data": [{"prompt": "p"}]}, 'no "answer"'),
+        ({"data": [*TASKS, {"prompt": "p", "answer": ""}]}, 'Task 1 .* no "answer"'),
+        ({"examples": ["hello"]}, 'needs a "role"'),
         ({"reward": 1.0}, "must be a function"),
         ({"max_turns": 0}, "max_turns=0"),
         ({"tool_timeout": "5"}, "tool_timeout='5'"),
@@ -267,3 +270,44 @@ def needs_a_lock(lock: threading.Event): ...
 def test_bad_options_name_the_cause(options, message):
     with pytest.raises(ConfigError, match=message):
         ToolEnv(**{"data": TASKS} | options)
+
+
+def test_what_a_subclass_would_get_wrong_in_silence_is_refused():
+    class Bound(Tally):
+        def __init__(self, **options):
+            super().__init__(reward=self.helper, **options)
+
+    with pytest.raises(ConfigError, match="parent's state"):
+        started(cls=Bound)
+    with pytest.raises(ConfigError, match=r"Brief\.max_turns has no effect"):
+        started(cls=type("Brief", (Tally,), {"max_turns": 2}))
+
+
+def test_examples_may_be_dicts_and_a_fork_has_its_own_list_of_tools():
+    env = started(population, examples=[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}])
+    assert env.examples == (Message("user", "Hi"), Message("assistant", "Yes"))
+    env.fork().tools.clear()
+    assert len(env.tools) == 1
+
+
+def test_an_episode_s_blocking_code_all_runs_in_one_thread():
+    class Database(ToolEnv):
+        def __init__(self):
+            super().__init__(data=TASKS)
+            self.db = sqlite3.connect(":memory:")
+
+        def setup(self, task):
+            self.db.execute("create table t (x)")
+
+        @agentgym.tool
+        def insert(self) -> None:
+            self.db.execute("insert into t values (1)")
+
+        def grade(self, answer):
+            return self.db.execute("select count(*) from t").fetchone() == (2,)
+
+    def agent(messages, tools):
+        return ToolCall("insert") if len(messages) < 5 else "done"
+
+    [tree] = agentgym.collect(Database, agent, sampler={"samples": 32})
+    assert [episode.success for episode in tree.episodes] == [True] * 32

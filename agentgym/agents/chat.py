@@ -82,11 +82,11 @@ class Chat:
         tokens, _, text = self.template.encode(text)
         return Node(None, "prompt", tuple(messages), text, tuple(tokens))
 
-    def action(self, context: Node, completion: Completion, tools: Sequence[Schema]) -> Node:
+    def action(self, context: Node, completion: Completion, tools: Sequence[Schema], stop: Sequence[str] = ()) -> Node:
         """The sampled tokens as they are, with the message that they spell."""
         text = self.template.decode(completion.tokens)
         reply = self.template.decode(completion.tokens[:-1]) if self._closed(completion.tokens) else text
-        reasoning, reply = _split_reasoning(reply, opened=context.text.rstrip().endswith("<think>"))
+        reasoning, reply = _split_reasoning(_cut_at_stop(reply, stop), opened=context.text.rstrip().endswith("<think>"))
         content, calls = _PARSERS[self.tool_format](reply, tools) if tools else (reply.strip(), [])
         message = Message.from_action(Message("assistant", content, calls, reasoning))
         return Node(
@@ -161,10 +161,23 @@ def _native_message(message: Message, escape: Callable[[str], str]) -> dict[str,
 
 def _split_reasoning(text: str, *, opened: bool) -> tuple[str, str]:
     """Reasoning and reply. The prompt may have supplied the opening tag, and the closing one may never come."""
-    if not opened and not text.lstrip().startswith("<think>"):
+    if opened and not text.lstrip().startswith("<think>"):
+        text = f"<think>{text}"
+    before, tag, rest = text.partition("<think>")
+    if not tag or "<tool_call>" in before or before.count('"') % 2:  # the tag is part of a call's argument
         return "", text
-    reasoning, _, reply = text.lstrip().removeprefix("<think>").partition("</think>")
-    return reasoning.strip(), reply
+    reasoning, _, after = rest.partition("</think>")
+    more, reply = _split_reasoning(after, opened=False) if rest.count("<think>") < 100 else ("", after)
+    return "\n".join(filter(None, [reasoning.strip(), more])), before + reply
+
+
+def _cut_at_stop(text: str, stop: Sequence[str]) -> str:
+    """The reply without its stop string, unless that closes a tag or a call and so belongs to it."""
+    found = [(text.index(string), string) for string in stop if string in text]
+    if not found:
+        return text
+    start, string = min(found)
+    return text[: start + len(string)] if string.startswith(("</", ")", "}")) else text[:start]
 
 
 def _difference(text: str, other: str) -> Span:

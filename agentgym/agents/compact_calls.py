@@ -10,7 +10,7 @@ from typing import Any
 from agentgym.agents.json_calls import find_json_call
 from agentgym.core.messages import Schema, ToolCall
 
-_OPENING = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\(")
+_OPENING = re.compile(r"(?<![\w.])(?:(?:functions?|tools?)\.)?([A-Za-z_]\w*)( ?)\(")
 _QUOTED_OR_BRACKET = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\])*"|(?<!\w)\'(?:\\.|[^\'\\])*\'|[()]', re.S)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
@@ -69,18 +69,24 @@ def write_example_call(call: ToolCall, tools: Sequence[Schema]) -> str:
 def parse_compact(text: str, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
     """Split a reply into its text and its calls.
 
-    A tool's name followed by "(" is a call wherever it stands. Any other name is a call to an unknown
-    tool if it makes up the whole reply or opens one and never closes, and is otherwise ordinary text.
+    A tool's name followed by "(" is a call wherever it stands. Anything else that looks like a call is
+    one only if it has its lines to itself, so that "f(x) = 2x" and "Paris (France)" stay answers.
     """
     known = {tool["function"]["name"]: _properties(tool) for tool in tools}
     text = text.strip()
     outside, calls, kept_to, position = [], [], 0, 0
     while opening := _OPENING.search(text, position):
-        name, position = opening[1], opening.end()
-        if name not in known and opening.start() > 0:
+        name, spaced, position = opening[1], opening[2], opening.end()
+        certain = name in known and not spaced
+        # An unknown name after other text, such as a line of an answer's code, is no call.
+        if not certain and (
+            (spaced and name not in known)
+            or text[text.rfind("\n", 0, opening.start()) + 1 : opening.start()].strip()
+            or (name not in known and text[kept_to : opening.start()].strip())
+        ):
             continue
         closing = _closing_bracket(text, position)
-        if name not in known and closing is not None and text[closing + 1 :].strip(" .;"):
+        if not certain and closing is not None and text[closing + 1 :].partition("\n")[0].strip(" .;"):
             continue
         outside.append(text[kept_to : opening.start()])
         if closing is None:

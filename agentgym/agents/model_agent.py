@@ -23,7 +23,7 @@ class ModelAgent:
 
     async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node:
         request = Request(context.context(), max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop)
-        return self.chat.action(context, await self.policy.generate(request), env.tools)
+        return self.chat.action(context, await self.policy.generate(request), env.tools, self.stop)
 
     def observe(self, action: Node, messages: Sequence[Message]) -> Node:
         return self.chat.observation(action, messages)

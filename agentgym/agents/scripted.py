@@ -36,7 +36,7 @@ class ScriptedAgent:
 def oracle_agent() -> ScriptedAgent:
     async def choose(context: Node, env: Env, seed: int) -> Action:
         try:
-            return await in_thread(env.oracle) if env.blocking else env.oracle()
+            return await env._thread.run(env.oracle) if env.blocking else env.oracle()
         except NotImplementedError:
             raise ConfigError("This environment has no oracle. Give it one, or choose another agent.") from None
 

@@ -7,9 +7,12 @@ thread here is a daemon.
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
 import inspect
 import os
+import queue
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
@@ -26,17 +29,57 @@ class _DaemonExecutor(concurrent.futures.ThreadPoolExecutor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
-        def work() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(fn(*args, **kwargs))
-                except StopIteration as error:  # asyncio futures refuse this one and never resolve
-                    future.set_exception(RuntimeError(f"StopIteration: {error}"))
-                except BaseException as error:
-                    future.set_exception(error)
-
-        threading.Thread(target=work, daemon=True, name="agentgym-call").start()
+        call = functools.partial(fn, *args, **kwargs)
+        threading.Thread(target=_settle, args=(future, call), daemon=True, name="agentgym-call").start()
         return future
+
+
+def _settle(future: concurrent.futures.Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except StopIteration as error:  # asyncio futures refuse this one and never resolve
+            future.set_exception(RuntimeError(f"StopIteration: {error}"))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class HomeThread:
+    """One lasting thread for an environment's blocking calls, since SQLite and the like insist on one.
+
+    A spare is used only while that thread is taken, by a call that was given up or one that led here.
+    """
+
+    def __init__(self) -> None:
+        self._inboxes: list[queue.SimpleQueue[Any]] = []
+        self._idle: list[threading.Event] = []
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HomeThread, ()  # a copy of the environment gets its own
+
+    def submit(self, call: Callable[[], T]) -> concurrent.futures.Future[T]:
+        if self._pid != os.getpid():
+            self._inboxes, self._idle, self._pid = [], [], os.getpid()
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        index = next((i for i, idle in enumerate(self._idle) if idle.is_set()), len(self._idle))
+        if index == len(self._inboxes):
+            self._inboxes.append(inbox := queue.SimpleQueue())
+            threading.Thread(target=_serve, args=(inbox,), daemon=True, name="agentgym-env").start()
+            weakref.finalize(self, inbox.put, None)
+        self._idle[index : index + 1] = [idle := threading.Event()]
+        future.add_done_callback(lambda _: idle.set())
+        self._inboxes[index].put((future, functools.partial(contextvars.copy_context().run, call)))
+        return future
+
+    async def run(self, call: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(call))
+
+
+def _serve(inbox: queue.SimpleQueue[Any]) -> None:
+    while (job := inbox.get()) is not None:
+        _settle(*job)
+        del job  # or the environment would be kept alive, and this thread with it
 
 
 _executor = _DaemonExecutor()
@@ -118,14 +161,14 @@ class Raised(Exception):
         self.error = error
 
 
-async def call_limited(function: Callable[[], Any], seconds: float | None, *, is_async: bool) -> Any:
-    """Call a user's function once, in a thread unless it is async. Raises `Raised` or `GivenUp`."""
-    threaded = not is_async
+async def call_limited(function: Callable[[], Any], seconds: float | None, thread: HomeThread | None) -> Any:
+    """Call a user's function once, in the thread if one is given. Raises `Raised` or `GivenUp`."""
+    threaded = thread is not None
 
     async def run() -> tuple[Any, BaseException | None]:
         nonlocal threaded
         try:
-            result = await in_thread(function) if threaded else function()
+            result = await thread.run(function) if thread else function()
             threaded = False
             return (await result if inspect.isawaitable(result) else result), None
         except BaseException as error:

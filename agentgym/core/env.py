@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import gymnasium
 import numpy as np
 
-from agentgym.core.concurrency import in_thread, run_sync
+from agentgym.core.concurrency import HomeThread, run_sync
 from agentgym.core.errors import AgentGymError, ConfigError, ForkError, describe, nearest
 from agentgym.core.messages import Action, Message, Schema
 from agentgym.core.spaces import ActionSpace, TextSpace, random_action
@@ -59,6 +59,10 @@ class Env(gymnasium.Env[str, Action]):
     observation_space = _Default(lambda env: TextSpace())
     action_space = _Default(lambda env: ActionSpace(env.tools))
 
+    _thread: HomeThread = _Default(lambda env: HomeThread())  # type: ignore[assignment]
+    _grading = False  # while so, the episode's clock does not run out: a slow grader is not the agent's fault
+    _gave_up = False  # on a call, which must then never be run again
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in ("reset", "step", "fork", "close"):
@@ -91,7 +95,8 @@ class Env(gymnasium.Env[str, Action]):
         if not self.forkable:
             raise ForkError(f"{type(self).__name__} declares forkable = False. Use the chain sampler.")
         names = {name for cls in type(self).__mro__ for name in vars(cls).get("shared", ())}
-        kept = [vars(self)[name] for name in (*names, "spec", "tasks", "tools") if name in vars(self)]
+        kept = [vars(self)[name] for name in (*names, "spec", "tasks") if name in vars(self)]
+        kept += self.tools  # the schemas, but not the list of them
         try:
             return copy.deepcopy(self, {id(value): value for value in kept})
         except Exception as error:
@@ -137,7 +142,7 @@ def _complete_pair(cls: type[Env], sync_name: str, async_name: str) -> None:
         @functools.wraps(blocking_form)
         async def async_twin(self: Env, *args: Any, **kwargs: Any) -> Any:
             if self.blocking:
-                return await in_thread(blocking_form, self, *args, **kwargs)
+                return await self._thread.run(functools.partial(blocking_form, self, *args, **kwargs))
             return blocking_form(self, *args, **kwargs)
 
         setattr(cls, async_name, async_twin)

@@ -49,10 +49,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def install_line(extra: str) -> str:
+    return f"In a clone of agentgym, run: pip install '.[{extra}]'"
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Stop with the install line unless every module can be imported."""
     missing = [name for name in modules if importlib.util.find_spec(name) is None]
     if missing:
-        raise ConfigError(
-            f"{purpose} needs {', '.join(missing)}. In a clone of agentgym, run: pip install '.[{extra}]'"
-        )
+        raise ConfigError(f"{purpose} needs {', '.join(missing)}. {install_line(extra)}")

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
+
+from agentgym.core.errors import ConfigError
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Schema: TypeAlias = dict[str, Any]
@@ -80,6 +82,17 @@ class Message:
                 f"An action is text, a ToolCall, a list of them or an assistant message, not {action!r:.80}."
             )
         return replace(message, tool_calls=tuple(_checked(c, i) for i, c in enumerate(message.tool_calls)))
+
+    @classmethod
+    def from_dict(cls, message: "Message | Mapping[str, Any]") -> "Message":
+        """A message of any role from OpenAI's form, which is also the one that a recipe can hold."""
+        if isinstance(message, Message):
+            return message
+        if not isinstance(message, Mapping) or message.get("role") not in get_args(Role):
+            raise ConfigError(f'A message needs a "role" ({", ".join(get_args(Role))}), and this is {message!r:.60}.')
+        if message["role"] == "assistant":
+            return cls.from_action({"content": "", **message})
+        return cls(message["role"], str(message.get("content") or ""), call_id=message.get("tool_call_id"))
 
     @property
     def text(self) -> str:

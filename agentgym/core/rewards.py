@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from agentgym.core.concurrency import GivenUp, Raised, call_limited
+from agentgym.core.concurrency import GivenUp, HomeThread, Raised, call_limited
 from agentgym.core.errors import ConfigError, InfrastructureError, describe
-from agentgym.core.tasks import Task
+from agentgym.core.tasks import Task, Tasks
 from agentgym.core.tools import is_async
 
 Rewards: TypeAlias = Callable[..., Any] | Mapping[str, Callable[..., Any]]
@@ -32,28 +33,42 @@ def finite(name: str, value: Any) -> float:
     raise InfrastructureError(f'The reward "{name}" is {value!r:.60}. It must be a finite number or a bool.')
 
 
-async def call_grader(
-    name: str, function: Callable[..., Any], arguments: tuple[Any, ...], seconds: float | None
-) -> Any:
-    """What a user's grading function returns. If it fails or hangs, an `InfrastructureError`."""
-    try:
-        return await call_limited(functools.partial(function, *arguments), seconds, is_async=is_async(function))
-    except GivenUp:
-        raise InfrastructureError(f'The reward "{name}" took over {seconds:g} s. Raise reward_timeout.') from None
-    except Raised as raised:
-        raise InfrastructureError(f'The reward "{name}" raised {describe(raised.error)}') from raised.error
+@dataclass(frozen=True)
+class Grader:
+    """Calls grading functions within a time limit. If one fails or hangs, an `InfrastructureError`."""
+
+    seconds: float | None
+    thread: HomeThread
+
+    async def call(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        thread = None if is_async(function) else self.thread
+        try:
+            return await call_limited(functools.partial(function, *arguments), self.seconds, thread)
+        except GivenUp:
+            raise InfrastructureError(
+                f'The reward "{name}" took over {self.seconds:g} s. Raise reward_timeout.'
+            ) from None
+        except Raised as raised:
+            raise InfrastructureError(f'The reward "{name}" raised {describe(raised.error)}') from raised.error
+
+    async def score(self, functions: Mapping[str, Callable[..., Any]], *arguments: Any) -> dict[str, float]:
+        """Named rewards. A function returns a number, or a dict of numbers by name."""
+        rewards: dict[str, float] = {}
+        for name, function in functions.items():
+            result = await self.call(name, function, *arguments)
+            for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
+                rewards[str(key)] = rewards.get(str(key), 0.0) + finite(key, value)
+        return rewards
 
 
-async def score(
-    functions: Mapping[str, Callable[..., Any]], arguments: tuple[Any, ...], seconds: float | None
-) -> dict[str, float]:
-    """Named rewards. A function returns a number, or a dict of numbers by name."""
-    rewards: dict[str, float] = {}
-    for name, function in functions.items():
-        result = await call_grader(name, function, arguments, seconds)
-        for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
-            rewards[str(key)] = rewards.get(str(key), 0.0) + finite(key, value)
-    return rewards
+@functools.lru_cache(maxsize=32)
+def check_answers(tasks: Tasks) -> None:
+    """Refuse tasks that `exact_match` cannot grade. A blank answer would reward an empty reply."""
+    for task in tasks:
+        if task.get("answer") in (None, "", []):
+            raise ConfigError(
+                f'Task {task.id} ("{task.prompt[:40]}") has no "answer" to match. Give it one, or pass reward=function.'
+            )
 
 
 def exact_match(answer: str, task: Task) -> bool:

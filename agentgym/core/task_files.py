@@ -122,9 +122,13 @@ def _csv_rows(path: Path, text: str, prompt_fields: Sequence[str]) -> Iterator[R
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise ConfigError(f'{where}: two columns are named "{repeated}". Rename one.')
     width = max(index for index, name in enumerate(names) if name) + 1
+    first, wanted = True, set(map(_column_name, prompt_fields))
     for where, cells in records:
         if not any(cells) or [_column_name(cell) for cell in cells] == names:
             continue
+        if first and any(_column_name(c) == name in wanted for c, name in zip(cells, names, strict=False)):
+            raise ConfigError(f"{where}: this and the line above both look like the header. Remove the title.")
+        first = False
         if len(cells) < width or any(cells[width:]):
             raise ConfigError(
                 f"{where}: {len(cells)} cells under a header of {width}. Give every row a cell for each column, "

@@ -1,9 +1,10 @@
 """An environment made of Python functions, a task file and a reward."""
 
+import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -67,7 +68,7 @@ class ToolEnv(Env):
         success: Callable[[str, Task], Any] | None = None,
         oracle: Callable[[Task], Iterable[Action]] | None = None,
         system_prompt: str | None = None,
-        examples: Sequence[Message] | None = None,
+        examples: Sequence[Message | Mapping[str, Any]] | None = None,
         heldout: float | Data | None = None,
         prompt_field: str | None = None,
         max_turns: int = 8,
@@ -92,17 +93,18 @@ class ToolEnv(Env):
             success,
             oracle,
         )
+        _check_subclass(self, self._setup)
         self.tools = [tool.schema for tool in self._setup.tools.values()]
         if system_prompt is not None:
             self.system_prompt = system_prompt
         if examples is not None:
-            self.examples = tuple(examples)
+            self.examples = tuple(map(Message.from_dict, examples))
         if data is not None:
             self.tasks = load_tasks(data, heldout=heldout, prompt_field=prompt_field)
         elif type(self) is ToolEnv:
             raise ConfigError('This environment has no tasks. Pass data="tasks.jsonl" (in a recipe: env.data=...).')
-        if data is not None and reward is None and type(self).grade is ToolEnv.grade and "answer" not in self.tasks[0]:
-            raise ConfigError('The tasks have no "answer" to match. Add that column, or pass reward=function.')
+        if data is not None and reward is None and type(self).grade is ToolEnv.grade:
+            rewards.check_answers(load_tasks(self.tasks))
         self._running = self._abandoned = False
         self._turn = 0
         self._answer: str | None = None
@@ -135,10 +137,12 @@ class ToolEnv(Env):
         if self._abandoned:
             raise AgentGymError("A tool that was given up may still change this environment. Make a new one.")
         prompt, info = await super().areset(seed=seed, options=options)
-        self._turn, self._answer = 0, None
+        self._turn, self._answer, self._gave_up = 0, None, False
         if type(self).setup is not ToolEnv.setup:
             try:
-                own = await call_limited(functools.partial(self.setup, self.task), None, is_async=is_async(self.setup))
+                own = await call_limited(
+                    functools.partial(self.setup, self.task), None, None if is_async(self.setup) else self._thread
+                )
             except Raised as raised:
                 raise raised.error from raised.error.__cause__
             prompt = prompt if own is None else own
@@ -155,10 +159,12 @@ class ToolEnv(Env):
         if not message.tool_calls:
             self._answer = message.content
         replies = bound(await self._run_calls(message.tool_calls), self.max_observation_chars)
-        for call, reply in zip(message.tool_calls, replies, strict=False):
-            arguments = (call, reply.content, self.task)
-            for name, value in (await rewards.score(self._setup.turn_reward, arguments, self.reward_timeout)).items():
-                self.add_reward(name, value)
+        with self._grader() as grader:
+            for call, reply in zip(message.tool_calls, replies, strict=False):
+                for name, value in (
+                    await grader.score(self._setup.turn_reward, call, reply.content, self.task)
+                ).items():
+                    self.add_reward(name, value)
         answer = None if self._abandoned else self._answer
         truncated = answer is None and (self._abandoned or self._turn >= self.max_turns)
         info: Info = {"messages": list(map(observation_entry, replies)), "turn_rewards": dict(self._turn_rewards)}
@@ -176,16 +182,23 @@ class ToolEnv(Env):
             raise ForkError("A tool that was given up may still change this episode, so it cannot be forked.")
         return super().fork()
 
+    @contextlib.contextmanager
+    def _grader(self) -> Iterator[rewards.Grader]:
+        self._grading = True
+        try:
+            yield rewards.Grader(self.reward_timeout, self._thread)
+        finally:
+            self._grading = False
+
     async def _outcome(self, answer: str) -> Info:
-        if self._setup.reward:
-            outcome = await rewards.score(self._setup.reward, (answer, self.task), self.reward_timeout)
-        else:
-            outcome = await rewards.score({"outcome": self.grade}, (answer,), self.reward_timeout)
-        success = math.fsum(outcome.values()) >= 1
-        if self._setup.success is not None:
-            success = await rewards.call_grader(
-                "success", self._setup.success, (answer, self.task), self.reward_timeout
-            )
+        with self._grader() as grader:
+            if self._setup.reward:
+                outcome = await grader.score(self._setup.reward, answer, self.task)
+            else:
+                outcome = await grader.score({"outcome": self.grade}, answer)
+            success = math.fsum(outcome.values()) >= 1
+            if self._setup.success is not None:
+                success = await grader.call("success", self._setup.success, answer, self.task)
         return {"outcome_rewards": outcome, "success": bool(success)}
 
     async def _run_calls(self, calls: Sequence[ToolCall]) -> list[Message]:
@@ -215,6 +228,7 @@ class ToolEnv(Env):
         try:
             return await self._invoke(tool, args, kwargs), None
         except GivenUp as given_up:
+            self._gave_up = True
             self._abandoned = tool.is_method and given_up.running
             return f"{tool.name} timed out after {self.tool_timeout:g} s.", "timeout"
         except Raised as raised:
@@ -225,7 +239,9 @@ class ToolEnv(Env):
     async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
         if self.isolation == "thread":
             call = functools.partial(tool.function, *([self] if tool.is_method else []), *args, **kwargs)
-            text = await call_limited(functools.partial(_as_text, call), self.tool_timeout, is_async=tool.is_async)
+            text = await call_limited(
+                functools.partial(_as_text, call), self.tool_timeout, None if tool.is_async else self._thread
+            )
         elif tool.is_method:
             state = {name: value for name, value in vars(self).items() if name not in _STAYS_IN_PARENT}
             call = functools.partial(_call_on_state, type(self), state, tool.function, args, kwargs)
@@ -238,7 +254,7 @@ class ToolEnv(Env):
         return str(text)
 
 
-_STAYS_IN_PARENT = ("_setup", "tasks", "spec")
+_STAYS_IN_PARENT = ("_setup", "_thread", "tasks", "spec")
 
 
 def _as_text(call: Callable[[], Any]) -> Any:
@@ -259,12 +275,30 @@ def _call_on_state(
     """In a worker: run a method on a copy of the episode, and send back the state that it leaves."""
     env = object.__new__(cls)
     env.__dict__ = state
+    state["tasks"] = None  # too large to send with every call; without this it would be the default tasks
     text = _as_text(functools.partial(method, env, *args, **kwargs))
 
     async def later() -> tuple[str, dict[str, Any]]:
         return await text, state
 
     return (text, state) if isinstance(text, str) else later()
+
+
+_OPTIONS = set(inspect.signature(ToolEnv).parameters) - {"system_prompt", "examples", "oracle"}
+
+
+def _check_subclass(env: ToolEnv, setup: _Setup) -> None:
+    """Refuse what would otherwise be ignored, or be wrong in a fork, without a word."""
+    for base in type(env).__mro__[: type(env).__mro__.index(ToolEnv)]:
+        for name in _OPTIONS.intersection(vars(base)) - setup.tools.keys():
+            remedy = "Write grade(self, answer)" if name == "reward" else "Pass it to register() or super().__init__()"
+            raise ConfigError(f"{base.__name__}.{name} has no effect as a class attribute. {remedy}.")
+    for function in (*setup.reward.values(), *setup.turn_reward.values(), setup.success, setup.oracle):
+        if getattr(function, "__self__", None) is env:
+            raise ConfigError(
+                f"In a fork, {function!r:.60} would read the parent's state. Write grade() or oracle() as methods, "
+                "and call self.add_reward() from tools."
+            )
 
 
 def _tools_by_name(cls: type, functions: Sequence[Callable[..., Any]]) -> dict[str, Tool]:

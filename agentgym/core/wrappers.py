@@ -8,7 +8,7 @@ import numpy as np
 
 from agentgym.core.env import Env, Start, Step
 from agentgym.core.errors import ConfigError, ForkError, describe
-from agentgym.core.messages import Action
+from agentgym.core.messages import Action, observation_entry, observation_messages
 
 AnyEnv = TypeVar("AnyEnv", bound=gymnasium.Env[Any, Any])
 
@@ -50,6 +50,8 @@ class _Wrapped(Env):
     def step(self, action: Action) -> Step:
         observation, reward, terminated, truncated, info = self.outer.step(action)
         self._follow()
+        if "messages" in info:  # a wrapper may have changed the text that they split
+            info["messages"] = list(map(observation_entry, observation_messages(observation, info)))
         if truncated:
             info.setdefault("success", False)  # a wrapper's time limit knows nothing of success
         return observation, float(reward), terminated, truncated, info
@@ -67,6 +69,10 @@ class _Wrapped(Env):
 
     def random_action(self, rng: np.random.Generator) -> Action:
         return self.inner.random_action(rng)
+
+
+def innermost(env: Env) -> Env:
+    return env.inner if isinstance(env, _Wrapped) else env
 
 
 def as_env(env: object) -> Env:

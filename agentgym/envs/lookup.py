@@ -75,6 +75,8 @@ class Lookup(ToolEnv):
             raise ConfigError("Lookup-v0 makes its own tasks. For a task file, name your own environment.")
         options.setdefault("examples", _example(hops))
         super().__init__(max_turns=hops + 2 if max_turns is None else max_turns, **options)
+        if self.max_turns <= hops:
+            raise ConfigError(f"hops={hops} cannot be solved in max_turns={max_turns}. Give at least {hops + 1} turns.")
         self.tasks = _tasks(hops)
 
     def setup(self, task: Task) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from agentgym.agents.agent import Agent
-from agentgym.core.concurrency import gather, in_thread
+from agentgym.core.concurrency import HomeThread, gather
 from agentgym.core.env import Env
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tree import Tree
@@ -23,8 +23,16 @@ class Collector:
         self._blocking = True  # until the first environment says otherwise
 
     async def _new_env(self) -> Env:
-        env = await in_thread(self._make_env) if self._blocking else self._make_env()
-        self._blocking = env.blocking
+        if not self._blocking:
+            return self._make_env()
+        thread = HomeThread()
+        making = thread.submit(self._make_env)
+        try:
+            env = await asyncio.wrap_future(making)
+        except asyncio.CancelledError:
+            thread.submit(lambda: None if making.cancelled() or making.exception() else making.result().close())
+            raise
+        env._thread, self._blocking = thread, env.blocking
         return env
 
     async def collect(

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from agentgym.core.messages import Message, observation_text
 from agentgym.core.seeds import derive_seed
 from agentgym.core.steps import Result, read_step
 from agentgym.core.tree import Ending, Episode, Node, Turn
+from agentgym.core.wrappers import innermost
 from agentgym.rollout.settings import RolloutSettings
 
 _log = logging.getLogger("agentgym")
@@ -42,7 +43,7 @@ class Point:
             return replace(self, env=await self.env.afork())
         if not self.env.replayable:
             raise cannot_branch(self.env)
-        return None if _timed_out(self.turns) else replace(self, env=None)
+        return None if innermost(self.env)._gave_up else replace(self, env=None)
 
     async def close(self) -> None:
         if self.env is not None:
@@ -58,6 +59,7 @@ class _Progress:
 
     prompt: Node | None = None
     turns: list[Turn] = field(default_factory=list)
+    gave_up: bool = False
 
     def episode(self, ending: Ending, **fields: Any) -> Episode:
         return Episode(self.prompt, tuple(self.turns), ending=ending, **fields)
@@ -99,7 +101,7 @@ class TaskRunner:
                 except (Exception, SystemExit) as error:
                     _log.debug("Task %s, branch %s failed", self.task, branch, exc_info=True)
                     # The retry has the same seeds, so it would run a call that was given up a second time.
-                    if retries == self._settings.retries or _timed_out(progress.turns):
+                    if retries == self._settings.retries or progress.gave_up:
                         return progress.episode("error", error=describe(error), retries=retries)
                     retries += 1
 
@@ -107,12 +109,14 @@ class TaskRunner:
         async with self._opened(start, progress) as env:
             spent = sum(turn.policy_seconds + turn.env_seconds for turn in progress.turns)
             try:
-                async with asyncio.timeout(self._settings.episode_timeout - spent) as limit:
+                async with _time_limit(self._settings.episode_timeout - spent, innermost(env)) as limit:
                     return await self._play(env, branch, watch, progress)
             except TimeoutError:
                 if not limit.expired():
                     raise
                 return progress.episode("time_limit")
+            finally:
+                progress.gave_up = innermost(env)._gave_up
 
     @contextlib.asynccontextmanager
     async def _opened(self, start: Point | None, progress: _Progress) -> AsyncIterator[Env]:
@@ -137,6 +141,9 @@ class TaskRunner:
     async def _reset(self, env: Env, progress: _Progress) -> None:
         """Start the task, and replay the turns that `progress` already holds."""
         observation, _ = await env.areset(seed=self.seed, options={"task": self.task})
+        if getattr(getattr(env, "task", None), "id", None) != self.task:
+            # Otherwise held-out tasks would be trained on, with nothing to show it.
+            raise ConfigError("reset() ignored the task it was given. Call super().reset(seed=seed, options=options).")
         if not isinstance(observation, str):
             raise ConfigError(f"reset() must return (text, info), and its observation is {observation!r:.60}.")
         prompt = self._prompt(env, observation)
@@ -207,5 +214,21 @@ async def _close(env: Env) -> None:
         _log.warning("An environment did not close cleanly: %s", describe(error))
 
 
-def _timed_out(turns: Sequence[Turn]) -> bool:
-    return any(m.error == "timeout" for turn in turns if turn.observation for m in turn.observation.messages)
+@contextlib.asynccontextmanager
+async def _time_limit(seconds: float, env: Env) -> AsyncIterator[asyncio.Timeout]:
+    """A time limit that lets a grader finish, so that a slow one is never mistaken for a reward of 0."""
+    loop = asyncio.get_running_loop()
+
+    def expire() -> None:
+        nonlocal timer
+        if env._grading:
+            timer = loop.call_later(0.05, expire)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(seconds, expire)
+        try:
+            yield limit
+        finally:
+            timer.cancel()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from agentgym.core.errors import ConfigError, describe, suggest
+from agentgym.core.errors import ConfigError, describe, nearest, suggest
 from agentgym.trainers.recipe import Recipe
 
 Table: TypeAlias = dict[str, Any]
@@ -105,7 +105,21 @@ def _merge(base: Table, changes: Table) -> Table:
             before = old.get(key, getattr(Recipe.model_fields[section].default, "name", None))
             if before is not None and new.get(key, before) != before:
                 del kept[section]
+    for section in _PLUGIN_LISTS:
+        old, new = base.get(section, {}), changes.get(section)
+        if isinstance(old, dict) and isinstance(new, dict):
+            kept[section] = {
+                label: entry for label, entry in old.items() if not _replaced(label, entry, new.get(label))
+            }
+            for label, entry in new.items():
+                if entry is False and label not in old and (near := nearest(label, old)):
+                    raise ConfigError(f'There is no {section}.{label} to turn off. Did you mean "{near}"?')
     return _update(kept, changes)
+
+
+def _replaced(label: str, old: Any, new: Any) -> bool:
+    before = old.get("name", label) if isinstance(old, dict) else label
+    return isinstance(new, dict) and new.get("name", before) != before
 
 
 def _beside(folder: Path, table: Table) -> Table:
