@@ -14,11 +14,16 @@ from agentgym.core.tools import tool
 from agentgym.core.tree import Episode, Tree
 from agentgym.core.tree_files import read_trees
 from agentgym.core.wrappers import fork
+from agentgym.sandboxes.spec import SandboxEnded
 
 if TYPE_CHECKING:
     from agentgym.core.check import check
+    from agentgym.envs.sandbox_env import SandboxEnv
+    from agentgym.evaluation.doctor import doctor
+    from agentgym.evaluation.evaluate import evaluate
     from agentgym.rollout.collect import collect
     from agentgym.rollout.play import play
+    from agentgym.sandboxes.backends import make_sandbox
     from agentgym.trainers.train import train
 
 __version__ = "0.1.0"
@@ -30,16 +35,21 @@ __all__ = [
     "ForkError",
     "InfrastructureError",
     "Message",
+    "SandboxEnded",
+    "SandboxEnv",
     "Task",
     "ToolCall",
     "ToolEnv",
     "Tree",
     "check",
     "collect",
+    "doctor",
+    "evaluate",
     "fork",
     "list_envs",
     "load_tasks",
     "make",
+    "make_sandbox",
     "play",
     "read_trees",
     "register",
@@ -48,7 +58,16 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import agentgym` quick.
-_LAZY = {"check": "core.check", "collect": "rollout.collect", "play": "rollout.play", "train": "trainers.train"}
+_LAZY = {
+    "SandboxEnv": "envs.sandbox_env",
+    "doctor": "evaluation.doctor",
+    "evaluate": "evaluation.evaluate",
+    "make_sandbox": "sandboxes.backends",
+    "check": "core.check",
+    "collect": "rollout.collect",
+    "play": "rollout.play",
+    "train": "trainers.train",
+}
 
 if not TYPE_CHECKING:  # a type checker should still flag a misspelt name
 

@@ -34,11 +34,34 @@ def own_registry(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def gsm8k():
-    path = Path(os.environ.get("AGENTGYM_DATA", "data"), "gsm8k", "test.jsonl")
-    if not path.is_file():
-        pytest.skip("needs gsm8k/test.jsonl in the folder that AGENTGYM_DATA names")
-    return path.resolve()
+def benchmark_file():
+    def find(name):
+        path = Path(os.environ.get("AGENTGYM_DATA", "data"), name)
+        if not path.is_file():
+            pytest.skip(f"needs {name} in the folder that AGENTGYM_DATA names")
+        return path.resolve()
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def gsm8k(benchmark_file):
+    return benchmark_file("gsm8k/test.jsonl")
+
+
+@pytest.fixture(scope="session")
+def sandboxed():
+    from sandbox_setup import need
+
+    need("bubblewrap")
+
+
+@pytest.fixture(params=["bubblewrap", pytest.param("docker", marks=pytest.mark.slow)])
+def either_sandbox(request):
+    """An environment's options for each back end that isolates."""
+    from sandbox_setup import need
+
+    return {"sandbox": request.param, **need(request.param)}
 
 
 @pytest.fixture(scope="session")

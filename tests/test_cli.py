@@ -7,11 +7,9 @@ from agentgym.rollout.transcript import transcript
 
 def test_list_prints_ids_and_what_they_need(cli):
     agentgym.register("Needy-v0", agentgym.ToolEnv, needs=["data"])
-    assert json.loads(cli("list", "--json")[1])[-2:] == [
-        {"id": "Lookup-v0", "needs": []},
-        {"id": "Needy-v0", "needs": ["data"]},
-    ]
-    assert cli("list")[1].split()[-4:] == ["Lookup-v0", "Needy-v0", "needs", "data"]
+    needs = {env["id"]: env["needs"] for env in json.loads(cli("list", "--json")[1])}
+    assert (needs["Lookup-v0"], needs["Needy-v0"], needs["Code-v0"]) == ([], ["data"], ["sandbox", "data"])
+    assert ["Needy-v0", "needs", "data"] in [line.split() for line in cli("list")[1].splitlines()]
 
 
 def test_check_sets_the_exit_status(cli):

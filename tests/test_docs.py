@@ -1,7 +1,9 @@
 """Runs the code of each page from top to bottom, and checks what its tables and links claim."""
 
+import gzip
 import importlib
 import io
+import json
 import re
 import shlex
 import shutil
@@ -26,11 +28,20 @@ def quick_training(monkeypatch, tiny_model):
 
 
 @every_page
-def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training):
+def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training, tiny_model, request):
+    if page.stem in ("README", "coding", "sandboxes"):
+        request.getfixturevalue("sandboxed")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "envs", "envs")
     Path("gsm8k").mkdir()
     Path("gsm8k/test.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 2"}\n')
+    problem = {
+        "prompt": "def f():\n    pass\n",
+        "entry_point": "f",
+        "canonical_solution": "    return 1",
+        "test": "check = bool",
+    }
+    Path("HumanEval.jsonl.gz").write_bytes(gzip.compress(json.dumps(problem).encode()))
     namespace = {}
     for language, file, code in re.findall(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", page.read_text(), re.M | re.S):
         if file:
@@ -39,12 +50,12 @@ def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training):
             exec(compile(code, page.name, "exec"), namespace)
         elif language == "bash":
             for line in code.splitlines():
-                program, *arguments = shlex.split(line, comments=True)
+                program, *arguments = shlex.split(re.sub(r"HuggingFaceTB/\S+", tiny_model, line), comments=True)
                 monkeypatch.setattr("sys.stdin", io.StringIO("7\n"))
                 status, printed, error = cli(*arguments)
                 assert (program, status) == ("agentgym", 0), printed + error
                 assert "left out" not in printed
-        else:  # set-up and benchmarks, which CI and the slow tests run
+        else:  # set-up, benchmarks, and commands on large downloads
             assert language == "sh"
             for target in re.findall(r"^make (\S+)", code, re.M):
                 assert f"\n{target}:" in (ROOT / "Makefile").read_text()

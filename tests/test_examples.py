@@ -32,7 +32,9 @@ def test_environment_passes_check(path, problems):
 
 
 @files("trainers/*.toml")
-def test_recipe_takes_a_step(path, tiny_model, tmp_path):
+def test_recipe_takes_a_step(path, tiny_model, tmp_path, request):
+    if "Terminal-v0" in path.read_text():
+        request.getfixturevalue("sandboxed")
     run = agentgym.train(path, ["eval.tasks=1"], model=tiny_model, steps=1, tasks_per_step=1, out=tmp_path / "run")
     assert (run.metrics[-1]["errors"], run.metrics[-1]["update_skipped"]) == (0, 0)
 

@@ -10,12 +10,16 @@ import typer
 
 import agentgym
 from agentgym.cli.main import app
+from agentgym.core import registry
 from agentgym.core.check import Finding, Report
+from agentgym.core.imports import load_object
 from agentgym.core.tasks import Tasks
 from agentgym.core.tree import Node, Turn
 from agentgym.credit.advantages import ADVANTAGES
 from agentgym.rollout.samplers import SAMPLERS
 from agentgym.rollout.task_samplers import TASK_SAMPLERS
+from agentgym.sandboxes.sandbox import Sandbox
+from agentgym.sandboxes.spec import Result, Spec
 from agentgym.trainers.batch import Batch, Totals
 from agentgym.trainers.losses import AUXILIARY_LOSSES, POLICY_LOSSES
 from agentgym.trainers.recipe import Recipe
@@ -44,7 +48,7 @@ def surface():
         else:
             yield f"agentgym.{name}{'' if value is agentgym.Env else parameters(value)}"
             yield from members(value) if isinstance(value, type) else ()
-    for handed_out in (Tasks, Node, Turn, Report, Finding, Run, Batch, Totals):
+    for handed_out in (Tasks, Node, Turn, Report, Finding, Run, Batch, Totals, Sandbox, Result, Spec):
         yield from members(handed_out)
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name} {' '.join(option for parameter in command.params for option in parameter.opts)}"
@@ -52,7 +56,7 @@ def surface():
     for name, plugin in (TASK_SAMPLERS | SAMPLERS | ADVANTAGES | POLICY_LOSSES | AUXILIARY_LOSSES).items():
         yield f"plug-in {name}{parameters(plugin)}"
     for env in agentgym.list_envs():
-        yield f"env {env['id']}{parameters(type(agentgym.make(env['id'])))}"
+        yield f"env {env['id']}{parameters(load_object(registry._entries[env['id']].factory))}"
 
 
 def test_the_surface_is_the_pinned_one():

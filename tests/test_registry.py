@@ -17,7 +17,7 @@ from agentgym import ConfigError, ForkError, ToolCall
 from agentgym.core import registry
 from agentgym.envs.guess_number import read_guess
 
-BUILT_IN = [env["id"] for env in agentgym.list_envs()]
+BUILT_IN = [env["id"] for env in agentgym.list_envs() if not env["needs"]]
 every_env = pytest.mark.parametrize("id", BUILT_IN)
 
 

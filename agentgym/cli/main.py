@@ -12,10 +12,11 @@ import typer
 import agentgym
 from agentgym.core.errors import AgentGymError, ConfigError
 from agentgym.core.options import parse_assignments
+from agentgym.rollout.settings import RolloutSettings
 from agentgym.rollout.transcript import printable
 
 app = typer.Typer(
-    help="Register tool environments and train agents on them.",
+    help="Register tool environments and train and evaluate agents on them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -91,6 +92,41 @@ def train(
 ) -> None:
     """Train a model by a recipe."""
     agentgym.train(recipe, _keywords(overrides, "out"), out=out)
+
+
+@app.command("eval")
+def evaluate(
+    env: EnvArgument,
+    agent: Annotated[str, typer.Option(help="oracle, random, or a model's name or folder.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Options for the environment, or rollout.KEY and model.KEY."),
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="The environment's task file or folder.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="all, heldout or train. By default all with --data, else heldout.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only this many tasks, from the first.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 1,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the results. By default one under runs/.")] = None,
+) -> None:
+    """Measure an agent's success on an environment's tasks."""
+    tables: dict[str, dict[str, Any]] = {"env": {}, "rollout": {}, "model": {"name": agent}}
+    for key, value in _keywords(settings, "agent", "split", "limit", "samples", "seed", "out").items():
+        table, _, name = key.partition(".") if key.partition(".")[0] in tables and "." in key else ("env", "", key)
+        tables[table][name] = value
+    flags: dict[str, Any] = {"data": data, "split": split, "limit": limit, "samples": samples, "seed": seed, "out": out}
+    RolloutSettings.read(tables["rollout"])  # so that a stray key cannot be taken for one of the flags
+    [result] = agentgym.evaluate(env, tables["model"], env_options=tables["env"], **flags, **tables["rollout"])
+    raise typer.Exit(int(result["success_rate"] is None))
+
+
+@app.command()
+def doctor() -> None:
+    """Report what works on this machine, and what to install for the rest."""
+    for part in agentgym.doctor():
+        print(f"{'yes' if part['works'] else 'no':5}{part['name']:12}{printable(part['detail'])}")
 
 
 def main() -> None:

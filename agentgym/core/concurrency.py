@@ -64,7 +64,8 @@ class HomeThread:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         index = next((i for i, idle in enumerate(self._idle) if idle.is_set()), len(self._idle))
         if index == len(self._inboxes):
-            self._inboxes.append(inbox := queue.SimpleQueue())
+            inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            self._inboxes.append(inbox)
             threading.Thread(target=_serve, args=(inbox,), daemon=True, name="agentgym-env").start()
             weakref.finalize(self, inbox.put, None)
         self._idle[index : index + 1] = [idle := threading.Event()]

@@ -17,6 +17,10 @@ class ForkError(AgentGymError):
     """The environment cannot be forked, in general or in its present state."""
 
 
+class DamagedError(ForkError):
+    """The agent has left this state unfit to fork. A sampler passes over the place, and the episode goes on."""
+
+
 class InfrastructureError(AgentGymError):
     """A fault that is not the agent's doing. The episode is retried, then left out of training."""
 

@@ -32,6 +32,13 @@ def check_seconds(name: str, value: object) -> float | None:
     return value
 
 
+def check_limit(name: str, value: object) -> float:
+    """Seconds, where having no limit is not allowed."""
+    if (seconds := check_seconds(name, value)) is None:
+        raise ConfigError(f"{name} must be a number of seconds: what runs in a sandbox always has a limit.")
+    return seconds
+
+
 def check_names(owner: str, factory: Callable[..., Any], given: Iterable[str]) -> None:
     """Refuse an option that `factory` does not take. A class's `**options` are followed to its bases."""
     if isinstance(factory, type):

@@ -4,7 +4,8 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,16 @@ from agentgym.core.tree_files import tree_line
 
 FORMAT = 1
 _PACKAGES = ("agentgym", "gymnasium", "numpy", "torch", "transformers", "peft")
+
+
+def new_folder(name: str) -> Path:
+    """A path under `runs/` that is not taken."""
+    path = first = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    number = 1
+    while path.exists():
+        number += 1
+        path = first.with_name(f"{first.name}-{number}")
+    return path
 
 
 def check_unused(path: Path) -> None:
@@ -28,16 +39,16 @@ def check_unused(path: Path) -> None:
 class RunFolder:
     """Claims a new folder and writes to it. Results are written as they come."""
 
-    def __init__(self, path: Path, recipe: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
         check_unused(path)
         self.path = path
         versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-        config = json.dumps({"format": FORMAT, "recipe": recipe, "versions": versions}, indent=2, default=repr)
+        text = json.dumps({"format": FORMAT, **config, "versions": versions}, indent=2, default=repr)
         try:
             (path / "trees").mkdir(parents=True)  # of two runs that race for the folder, one fails here
         except OSError as error:
             raise ConfigError(f"{path} cannot be made ({error.strerror}). Choose another --out.") from error
-        (path / "config.json").write_text(config + "\n", encoding="utf-8")
+        (path / "config.json").write_text(text + "\n", encoding="utf-8")
 
     def write_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Append a line, and return it as written."""
@@ -47,8 +58,13 @@ class RunFolder:
         return line
 
     def write_trees(self, step: int, kind: Literal["train", "eval"], trees: Iterable[Tree]) -> None:
-        with (self.path / "trees" / f"{step:06d}-{kind}.jsonl").open("x", encoding="utf-8") as file:
+        with (self.path / "trees" / f"{step:06d}-{kind}.jsonl").open("a", encoding="utf-8") as file:
             file.writelines(map(tree_line, trees))
+
+    def write_summary(self, results: Sequence[Mapping[str, Any]]) -> None:
+        partial = self.path / "summary.partial"
+        partial.write_text(json.dumps({"format": FORMAT, "results": results}, indent=2) + "\n", encoding="utf-8")
+        partial.rename(self.path / "summary.json")
 
     def write_model(self, save: Callable[[Path], None]) -> None:
         """`model/` appears whole or not at all."""

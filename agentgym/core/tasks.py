@@ -3,7 +3,8 @@
 import collections
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, overload
 
@@ -116,11 +117,24 @@ def load_tasks(data: Data, *, heldout: float | Data | None = None, prompt_field:
     """
     if isinstance(data, Tasks) and heldout is None:
         return data
+    return load_laid_out(data, heldout, Layout((prompt_field,)) if prompt_field else Layout())
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a benchmark's rows become tasks."""
+
+    prompt_fields: tuple[str, ...] = ("prompt", "question")
+    convert: Callable[[Task], Task] | None = None
+    """Given a row as a task, returns the task to use. It raises ValueError or KeyError for a bad row."""
+
+
+def load_laid_out(data: Data, heldout: float | Data | None, layout: Layout) -> Tasks:
     if isinstance(heldout, int | float):
         if not 0 <= heldout <= 1:
             raise ConfigError(f"heldout={heldout}: give a share from 0 to 1, or a second task file.")
-        return _load(_source(data), float(heldout), prompt_field)
-    return _load(_source(data), None if heldout is None else _source(heldout), prompt_field)
+        return _load(_source(data), float(heldout), layout)
+    return _load(_source(data), None if heldout is None else _source(heldout), layout)
 
 
 class _InMemory:
@@ -169,15 +183,15 @@ def _locate(path: Path) -> Path:
 
 
 @functools.lru_cache(maxsize=32)
-def _load(source: _Source, heldout: float | _Source | None, prompt_field: str | None) -> Tasks:
-    tasks = _read(source, prompt_field)
+def _load(source: _Source, heldout: float | _Source | None, layout: Layout) -> Tasks:
+    tasks = _read(source, layout)
     if heldout is None and isinstance(source, _InMemory) and _holds_tasks(source):
         return Tasks(task for _, task in tasks)
     if heldout is None and any("split" in task for _, task in tasks):
         return Tasks(_in_split(task, _named_split(where, task)) for where, task in tasks)
     if heldout is None or isinstance(heldout, float):
         return _hold_out([task for _, task in tasks], DEFAULT_HELDOUT if heldout is None else heldout)
-    others = [task for _, task in _read(heldout, prompt_field)]
+    others = [task for _, task in _read(heldout, layout)]
     clash = not {task.id for _, task in tasks}.isdisjoint(task.id for task in others)
     held = [Task(f"heldout-{task.id}" if clash else task.id, task.prompt, task, "heldout") for task in others]
     return Tasks([*(_in_split(task, "train") for _, task in tasks), *held])
@@ -213,8 +227,8 @@ def _hold_out(tasks: list[Task], share: float) -> Tasks:
     return Tasks(_in_split(t, "heldout" if d < share else "train") for t, d in zip(tasks, draws, strict=True))
 
 
-def _read(source: _Source, prompt_field: str | None) -> list[tuple[str, Task]]:
-    prompt_fields = [prompt_field] if prompt_field else ["prompt", "question"]
+def _read(source: _Source, layout: Layout) -> list[tuple[str, Task]]:
+    prompt_fields = layout.prompt_fields
     rows: list[Row]
     if isinstance(source, str):
         name, rows = source, read_hub_rows(source)
@@ -227,6 +241,12 @@ def _read(source: _Source, prompt_field: str | None) -> list[tuple[str, Task]]:
     tasks, first_seen = [], dict[str, str]()
     for number, (where, row) in enumerate(rows):
         task = row if isinstance(row, Task) else _task(where, row, number, prompt_fields)
+        try:
+            task = layout.convert(task) if layout.convert else task
+        except KeyError as error:
+            raise ConfigError(f"{where}: a field is missing: {error.args[0]}. Add it.") from None
+        except (ValueError, TypeError, SyntaxError) as error:
+            raise ConfigError(f"{where}: {error}. Mend or remove the row.") from None
         if task.id in first_seen:
             raise ConfigError(f'{where}: the id "{task.id}" is also at {first_seen[task.id]}. Give each its own.')
         first_seen[task.id] = where

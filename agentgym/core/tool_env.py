@@ -57,6 +57,7 @@ class ToolEnv(Env):
     """
 
     shared = ("_setup",)
+    _grades_at_turn_limit = False  # for tasks whose result is the state that is left, and not an answer
 
     def __init__(
         self,
@@ -170,6 +171,8 @@ class ToolEnv(Env):
         info: Info = {"messages": list(map(observation_entry, replies)), "turn_rewards": dict(self._turn_rewards)}
         if answer is not None:
             info |= await self._outcome(answer)
+        elif truncated and self._grades_at_turn_limit and not self._abandoned:
+            info |= await self._outcome("")
         elif truncated:
             info |= {"outcome_rewards": {}, "success": False}
         else:

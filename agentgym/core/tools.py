@@ -98,7 +98,7 @@ class Tool:
 
 
 def _field(parameter: inspect.Parameter, note: str | None) -> tuple[Any, Any]:
-    import pydantic
+    import pydantic.fields
 
     annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
     default = ... if parameter.default is parameter.empty else parameter.default

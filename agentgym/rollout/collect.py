@@ -55,12 +55,12 @@ def collect(
         tasks = found.tasks if tasks is None else found.tasks.split(tasks)
     ids = [found.tasks.by_id(task.id if isinstance(task, Task) else task).id for task in tasks]
     ids = ids if limit is None else ids[: check_count("limit", limit, 1)]
-    player, run = _agent(agent, settings)
+    player, run = load_agent(agent, settings)
     trees: list[Tree] = run(Collector(make_env, player, sample, settings, found.name).collect(ids, seed=seed))
     return trees
 
 
-def _agent(source: AgentSource, settings: RolloutSettings) -> tuple[Agent, Callable[..., Any]]:
+def load_agent(source: AgentSource, settings: RolloutSettings) -> tuple[Agent, Callable[..., Any]]:
     """The agent, and the function that runs a coroutine which uses it."""
     if callable(source):
         return function_agent(source), run_sync

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from agentgym.agents.agent import Agent
 from agentgym.core.concurrency import finish_anyway
 from agentgym.core.env import Env
-from agentgym.core.errors import ConfigError, ForkError, InfrastructureError, describe
+from agentgym.core.errors import ConfigError, DamagedError, ForkError, InfrastructureError, describe
 from agentgym.core.messages import Message, observation_text
 from agentgym.core.seeds import derive_seed
 from agentgym.core.steps import Result, read_step
@@ -40,7 +40,10 @@ class Point:
         """A copy that lasts while the episode moves on, or None if this place cannot be reached again."""
         assert self.env is not None
         if self.env.forkable:
-            return replace(self, env=await self.env.afork())
+            try:
+                return replace(self, env=await self.env.afork())
+            except DamagedError:
+                return None
         if not self.env.replayable:
             raise cannot_branch(self.env)
         return None if innermost(self.env)._gave_up else replace(self, env=None)
@@ -96,7 +99,7 @@ class TaskRunner:
                 progress = _Progress(start.prompt, list(start.turns)) if start else _Progress()
                 try:
                     return replace(await self._attempt(branch, start, watch, progress), retries=retries)
-                except (ConfigError, ForkError):
+                except (ConfigError, DamagedError, ForkError):
                     raise  # the user's to mend, and no better on another try
                 except (Exception, SystemExit) as error:
                     _log.debug("Task %s, branch %s failed", self.task, branch, exc_info=True)
@@ -218,6 +221,7 @@ async def _close(env: Env) -> None:
 async def _time_limit(seconds: float, env: Env) -> AsyncIterator[asyncio.Timeout]:
     """A time limit that lets a grader finish, so that a slow one is never mistaken for a reward of 0."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def expire() -> None:
         nonlocal timer

@@ -1,7 +1,6 @@
 """`agentgym.train`: checks everything that can be checked cheaply, then loads the model and runs the loop."""
 
 import os
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from agentgym.core.errors import ConfigError
 from agentgym.core.options import parse_assignments
 from agentgym.core.registry import env_factory
-from agentgym.core.run_folder import RunFolder, check_unused
+from agentgym.core.run_folder import RunFolder, check_unused, new_folder
 from agentgym.rollout.survey import survey
 from agentgym.trainers.methods import load_methods
 from agentgym.trainers.progress import Progress
@@ -44,7 +43,8 @@ def train(
     """
     changes = overrides if isinstance(overrides, Mapping) else parse_assignments(overrides)
     settings = load_recipe(recipe, changes, keys)
-    path = _new_folder(recipe) if out is None else Path(out).expanduser()
+    name = "run" if isinstance(recipe, Mapping) else Path(recipe).stem
+    path = new_folder(name) if out is None else Path(out).expanduser()
     check_unused(path)
     make_env = env_factory(settings.env.id, settings.env.model_extra)
     methods = load_methods(settings)
@@ -63,16 +63,6 @@ def train(
     display.say(f"Device: {local.model.device}. Tool calls: {local.chat.tool_format}. Folder: {path}")
     if not local.model.branches:
         display.say("A mask cannot keep branches apart in this model, so it runs row by row.", "yellow")
-    loop = Loop(settings, methods, make_env, env, local, RunFolder(path, methods.config), display)
+    loop = Loop(settings, methods, make_env, env, local, RunFolder(path, {"recipe": methods.config}), display)
     loop.run()
     return Run(path, loop.metrics)
-
-
-def _new_folder(recipe: RecipeSource) -> Path:
-    name = "run" if isinstance(recipe, Mapping) else Path(recipe).stem
-    path = first = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    number = 1
-    while path.exists():
-        number += 1
-        path = first.with_name(f"{first.name}-{number}")
-    return path

@@ -11,6 +11,7 @@ import pytest
 import torch
 from trees import scored, tree, with_turns
 
+from agentgym.envs.swe import similarity
 from agentgym.trainers.batch import Batch, Totals
 from agentgym.trainers.methods import load_methods
 from agentgym.trainers.recipe_files import load_recipe
@@ -119,7 +120,14 @@ def loss_aggregation(params, inputs):
     return {mode: rows.aggregate(rows.logp).item() for mode, rows in batches.items()}
 
 
-RUNNERS = {run.__name__: run for run in (grpo, tree_grpo, mt_grpo, ppo_clip, echo, kl_estimators, loss_aggregation)}
+def swe_rl(params, inputs):
+    edits = map(similarity.parse_edits, inputs["outputs"])
+    return {"rewards": [similarity.reward_for_edits(edit, inputs["files"], inputs["oracle_files"]) for edit in edits]}
+
+
+RUNNERS = {
+    run.__name__: run for run in (grpo, tree_grpo, mt_grpo, ppo_clip, echo, kl_estimators, loss_aggregation, swe_rl)
+}
 NOT_IMPLEMENTED = {"kl_estimators": {"k1", "k2", "k3+"}}
 
 

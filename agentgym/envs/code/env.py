@@ -1,0 +1,108 @@
+"""`Code-v0`."""
+
+import json
+import re
+from typing import Any
+
+from agentgym.core.errors import ConfigError, InfrastructureError
+from agentgym.core.messages import Action, ToolCall
+from agentgym.core.options import check_limit
+from agentgym.core.tasks import Data, load_laid_out
+from agentgym.core.tools import tool
+from agentgym.envs.code.guest import judge
+from agentgym.envs.code.problems import LAYOUT
+from agentgym.envs.sandbox_env import SandboxEnv, shown
+from agentgym.sandboxes import guest
+from agentgym.sandboxes.sandbox import Sandbox
+
+_FENCED = re.compile(r"^```(?:py|python3?)?[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_MAX_PRINTED_BYTES = 16 << 20
+
+
+def _unfenced(answer: str) -> str:
+    """The last Markdown block that defines something, unless the whole answer is already code."""
+    blocks = _FENCED.findall(answer)
+    if not blocks or re.match(r"\s*(def|class|import|from) \w", answer):
+        return answer
+    return str(next((block for block in reversed(blocks) if "def " in block), blocks[-1]))
+
+
+def _part(value: object) -> bytes:
+    data = json.dumps(value).encode()
+    return b"%012d%s" % (len(data), data)
+
+
+def _words(text: str) -> list[list[str]]:
+    return [line.split() for line in text.strip().splitlines()]
+
+
+class Code(SandboxEnv):
+    """Try code in a Python session, then submit it to hidden tests.
+
+    Args:
+        data: HumanEval, either MBPP file, or stdin/stdout problems.
+        grade_time_limit: Seconds for all of a function's tests, or for each case of a program.
+    """
+
+    system_prompt = "Solve the task in Python. Try things with python, then give the whole solution to submit."
+
+    def __init__(
+        self,
+        data: Data | None = None,
+        *,
+        heldout: float | Data | None = None,
+        grade_time_limit: float = 20.0,
+        **options: Any,
+    ) -> None:
+        if data is None:
+            raise ConfigError("Code-v0 needs problems. Give HumanEval or MBPP as --data (in a recipe: env.data).")
+        super().__init__(**options)
+        self.grade_time_limit = check_limit("grade_time_limit", grade_time_limit)
+        self.tasks = load_laid_out(data, heldout, LAYOUT)
+
+    @tool
+    async def python(self, code: str) -> str:
+        """Run Python and see what it prints. Variables are kept between calls."""
+        return shown(await self.sandbox.python(code), exit_code=False)
+
+    @tool
+    async def submit(self, code: str) -> None:
+        """Hand in the whole solution. It is tested alone, without anything that you ran before."""
+        self.finish(code)
+
+    async def grade(self, answer: str) -> bool:
+        code = _unfenced(answer)
+        async with self.fresh_sandbox() as sandbox:
+            return await (self._passes_cases if "cases" in self.task else self._passes_tests)(sandbox, code)
+
+    async def _passes_tests(self, sandbox: Sandbox, code: str) -> bool:
+        # The prompt goes first, so that a body alone completes it and a whole function replaces it.
+        prefix = "" if "from __future__" in code else self.task["prefix"]
+        tests = {key: self.task[key] for key in ("support", "names", "tests")}
+        program = ["python", "-c", f"import sys; del sys.path[0]\nexec({guest.source('judge', judge.__package__)!r})"]
+        parts = _part(f"{prefix}\n{code}") + _part(tests)
+        result = await sandbox.execute(
+            program, stdin=parts, timeout=self.grade_time_limit, env={"PYTHONNOUSERSITE": "1"}
+        )
+        if result.exit_code in (judge.BROKEN_TESTS, 127):
+            raise InfrastructureError(f"The tests of task {self.task.id} cannot run: {result.output.strip()[-300:]}")
+        return result.exit_code == judge.PASSED and result.limit is None
+
+    async def _passes_cases(self, sandbox: Sandbox, code: str) -> bool:
+        """The expected output never enters the sandbox."""
+        try:
+            await sandbox.write("solution.py", code)
+        except OSError:
+            return False
+        for given, expected in self.task["cases"]:
+            result = await sandbox.execute(
+                ["python", "solution.py"], stdin=given, timeout=self.grade_time_limit, keep_bytes=_MAX_PRINTED_BYTES
+            )
+            if not result.ok or _words(result.output) != _words(expected):
+                return False
+        return True
+
+    def oracle(self) -> Action:
+        if not self.task["solution"]:
+            raise NotImplementedError(f"Task {self.task.id} has no reference solution.")
+        return ToolCall("submit", {"code": self.task["solution"]})

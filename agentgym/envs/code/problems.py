@@ -1,0 +1,97 @@
+"""Reads HumanEval, MBPP and stdin/stdout problems into one shape.
+
+A task has `solution` (the reference, or None) and either `cases` of input and output, or `tests` with
+the `names` that they take from the solution, the `support` code that they need, and a `prefix` that
+goes before the submission.
+"""
+
+import ast
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from agentgym.core.tasks import Layout, Task
+
+_MBPP_HELDOUT = range(11, 601)  # its test and validation ids
+
+
+def _problem(row: Task) -> Task:
+    if "test_list" in row:
+        prompt, fields = _mbpp(row)
+    elif "entry_point" in row:
+        prompt, fields = _human_eval(row)
+    else:
+        prompt = f"{row.prompt}\n\nWrite a Python program that reads standard input and prints the answer."
+        fields = {"cases": _cases(row), "solution": _reference(row)}
+    own_id = row.id if "id" in row else row.get("task_id", row.get("problem_id", row.id))
+    return Task(own_id, prompt, {**({"split": row["split"]} if "split" in row else {}), **fields})
+
+
+LAYOUT = Layout(("prompt", "text", "question", "description"), _problem)
+
+
+def _human_eval(row: Task) -> tuple[str, dict[str, Any]]:
+    # Helpers that the tests call come from the prompt, and never from the submission.
+    name, body = row["entry_point"], row.get("canonical_solution")
+    fields = {"prefix": row.prompt, "support": row.prompt, "names": [name], "tests": f"{row['test']}\ncheck({name})"}
+    prompt = f"Complete this function, and submit it whole.\n\n```python\n{row.prompt.strip()}\n```"
+    return prompt, fields | {"solution": body and row.prompt + body}
+
+
+def _parse(code: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the reference code has stray backslashes
+        return ast.parse(code)
+
+
+def _mbpp(row: Task) -> tuple[str, dict[str, Any]]:
+    if not isinstance(row["test_list"], list) or not row["test_list"]:
+        raise ValueError("test_list must be a list of assert statements")
+    code = row["code"].replace("\r\n", "\n")
+    tests = "\n".join([row.get("test_setup_code") or "", *row["test_list"]]).replace("\r\n", "\n")
+    reference = _parse(code).body
+    # Only what the reference defines is taken from a submission, so it cannot replace `set` or `math`.
+    defined = {node.name for node in reference if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    used = {node.id for node in ast.walk(_parse(tests)) if isinstance(node, ast.Name)}
+    imports = [ast.unparse(node) for node in reference if isinstance(node, ast.Import | ast.ImportFrom)]
+    support = "\n".join([*imports, *(row.get("test_imports") or ())])
+    fields = {"prefix": "", "support": support, "names": sorted(defined & used), "tests": tests, "solution": code}
+    if not fields["names"]:
+        raise ValueError("the tests use no function or class that `code` defines")
+    if isinstance(number := row.get("task_id"), int):
+        fields["split"] = row.get("split", "heldout" if number in _MBPP_HELDOUT else "train")
+    example = "\n".join(filter(None, [(row.get("test_setup_code") or "").strip(), row["test_list"][0]]))
+    return f"{row.prompt}\n\nYour code must pass tests such as:\n\n```python\n{example}\n```", fields
+
+
+def _unpacked(value: Any) -> Any:
+    """Several data sets hold JSON inside a string."""
+    return json.loads(value) if isinstance(value, str) and value.strip() else value
+
+
+def _cases(row: Task) -> list[tuple[str, str]]:
+    cases = []
+    for name in ("tests", "input_output", "public_tests", "private_tests"):
+        table = _unpacked(row.get(name)) or []
+        if isinstance(table, Mapping):
+            if table.get("fn_name"):
+                raise ValueError("it calls a function by fn_name, and only stdin/stdout problems are read")
+            columns = (table.get(f"{side}s", table.get(side, [])) for side in ("input", "output"))
+            cases += list(zip(*columns, strict=True))
+        else:
+            cases += [(case["input"], case["output"]) for case in table]
+    if not cases:
+        raise ValueError("there are no tests: give `test` with `entry_point`, `test_list`, `tests` or `input_output`")
+    return [(_text(given), _text(expected)) for given, expected in cases]
+
+
+def _text(value: Any) -> str:
+    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else str(value)
+
+
+def _reference(row: Task) -> str | None:
+    solutions = _unpacked(row.get("solutions")) or []
+    if isinstance(solutions, Mapping):  # CodeContests, where language 3 is Python 3
+        solutions = [code for code, n in zip(solutions["solution"], solutions["language"], strict=True) if n == 3]
+    return row.get("solution") or next(iter(solutions), None)

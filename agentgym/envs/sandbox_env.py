@@ -1,0 +1,124 @@
+"""A tool environment whose state is a sandbox."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+from agentgym.core.concurrency import Raised, gather
+from agentgym.core.env import Info, Start
+from agentgym.core.errors import ConfigError, DamagedError, InfrastructureError
+from agentgym.core.tasks import Task
+from agentgym.core.tool_env import ToolEnv
+from agentgym.core.tools import Tool
+from agentgym.sandboxes.backends import choose_backend, make_sandbox
+from agentgym.sandboxes.sandbox import Sandbox
+from agentgym.sandboxes.spec import Result, SandboxEnded, Spec
+
+
+class SandboxEnv(ToolEnv):
+    """Gives each episode `self.sandbox`, which is forked and closed with it. Write tools as async methods.
+
+    An agent that destroys its sandbox, during grading too, ends the episode with an outcome of 0.
+    Options that are left as None are the task's own, or else those of `agentgym.make_sandbox`.
+    """
+
+    shared = ("_open",)
+
+    def __init__(
+        self,
+        *,
+        sandbox: str = "auto",
+        image: str | None = None,
+        python: str | None = None,
+        network: bool | None = None,
+        time_limit: float | None = None,
+        memory_mb: int | None = None,
+        processes: int | None = None,
+        output_mb: int | None = None,
+        disk_mb: int | None = None,
+        **options: Any,
+    ) -> None:
+        # A sandbox has its own limits, and a second clock could only blame the wrong side.
+        for name in ("tool_timeout", "isolation"):
+            if name in options:
+                raise ConfigError(f"{name} does not apply to a sandbox. Set time_limit, or choose the sandbox.")
+        options.setdefault("reward_timeout", None)
+        super().__init__(tool_timeout=None, **options)
+        given: dict[str, Any] = {"image": image, "python": python, "network": network, "time_limit": time_limit}
+        given |= {"memory_mb": memory_mb, "processes": processes, "output_mb": output_mb, "disk_mb": disk_mb}
+        self._backend, self._given = sandbox, {name: value for name, value in given.items() if value is not None}
+        Spec(**self._given)
+        choose_backend(sandbox, needs_docker=bool(image or network))
+        self._open: dict[object, Sandbox] = {}
+        self._destroyed = False
+
+    def sandbox_options(self, task: Task) -> dict[str, Any]:
+        """Keywords for `agentgym.make_sandbox`, such as `source`. The user's options override them."""
+        return {}
+
+    @property
+    def sandbox(self) -> Sandbox:
+        if "episode" not in self._open:
+            self._open["episode"] = self._new_sandbox()
+        return self._open["episode"]
+
+    @contextlib.asynccontextmanager
+    async def fresh_sandbox(self) -> AsyncIterator[Sandbox]:
+        """A sandbox as the episode's was at the start, which the agent has never touched. For grading."""
+        key = object()
+        async with self._open.setdefault(key, self._new_sandbox()) as sandbox:
+            yield sandbox
+        self._open.pop(key, None)
+
+    def _new_sandbox(self) -> Sandbox:
+        return make_sandbox(self._backend, **self.sandbox_options(self.task) | self._given)
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        await self._close_sandboxes()
+        self._destroyed = False
+        return await super().areset(seed=seed, options=options)
+
+    async def afork(self) -> Self:
+        twin = ToolEnv.fork(self)
+        twin._open = {}
+        if "episode" in self._open:
+            try:
+                twin._open["episode"] = await self.sandbox.fork()
+            except SandboxEnded as error:
+                raise DamagedError(f"This episode cannot be forked. {error}") from error
+        return twin
+
+    async def aclose(self) -> None:
+        await self._close_sandboxes()
+
+    async def _close_sandboxes(self) -> None:
+        sandboxes, self._open = self._open, {}
+        await gather([sandbox.close() for sandbox in sandboxes.values()])
+
+    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
+        try:
+            return await super()._invoke(tool, args, kwargs)
+        except Raised as raised:
+            if isinstance(raised.error, ConfigError):
+                raise raised.error from raised.error.__cause__  # a missing image, say, is not for the agent to read
+            if isinstance(raised.error, SandboxEnded):
+                self._destroyed = True
+                self.finish()
+            raise
+
+    async def _outcome(self, answer: str) -> Info:
+        try:
+            if not self._destroyed:
+                return await super()._outcome(answer)
+        except InfrastructureError as error:
+            if isinstance(cause := error.__cause__, ConfigError | InfrastructureError):
+                raise cause from cause.__cause__
+            if not isinstance(cause, SandboxEnded):
+                raise
+        return {"outcome_rewards": {"outcome": 0.0}, "success": False}
+
+
+def shown(result: Result, *, exit_code: bool = True) -> str:
+    """A result as the agent reads it."""
+    failed = [f"Exit code {result.exit_code}."] if exit_code and result.exit_code and not result.limit else []
+    return "\n".join(filter(None, [result.output.rstrip("\n"), *failed, *result.notes])) or "(no output)"

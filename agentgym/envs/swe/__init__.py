@@ -1,0 +1,1 @@
+"""Repair a repository so that hidden tests pass."""

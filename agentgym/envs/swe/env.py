@@ -1,0 +1,192 @@
+"""`SWE-v0`."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from agentgym.core.concurrency import in_thread
+from agentgym.core.errors import AgentGymError, ConfigError, InfrastructureError, require_extra, suggest
+from agentgym.core.messages import Action, ToolCall
+from agentgym.core.options import check_limit
+from agentgym.core.tasks import Data, Task, load_laid_out
+from agentgym.core.tools import tool
+from agentgym.envs.sandbox_env import SandboxEnv, shown
+from agentgym.envs.swe import grading, official, similarity
+from agentgym.envs.swe.records import LAYOUT, patched_paths
+from agentgym.envs.swe.repairs import repair_tasks
+from agentgym.envs.swe.workspace import FRESH_HISTORY, local_workspace
+from agentgym.sandboxes.backends import choose_backend
+from agentgym.sandboxes.sandbox import Sandbox
+
+_MAX_COMPARED_FILES = 200
+_known_to_work: set[tuple[object, ...]] = set()
+
+
+class SWE(SandboxEnv):
+    """Change a repository so that hidden tests pass.
+
+    Args:
+        data: SWE-bench records. Without it, a few built-in repairs.
+        source: A local tree or clone to use in place of the official image. It, `python` and `image` may
+            hold `{instance_id}`, `{repo}` and `{version}`.
+        grading: "tests", or "similarity" for SWE-RL's likeness to the true fix.
+        grade_time_limit: Seconds for the tests.
+    """
+
+    system_prompt = "Fix the problem in the repository in the working folder, then submit. Hidden tests will check it."
+    _grades_at_turn_limit = True
+
+    def __init__(
+        self,
+        data: Data | None = None,
+        *,
+        heldout: float | Data | None = None,
+        source: str | os.PathLike[str] | None = None,
+        grading: Literal["tests", "similarity"] = "tests",
+        grade_time_limit: float = 1800.0,
+        max_turns: int = 50,
+        max_observation_chars: int = 8000,
+        **options: Any,
+    ) -> None:
+        super().__init__(max_turns=max_turns, max_observation_chars=max_observation_chars, **options)
+        if grading not in ("tests", "similarity"):
+            raise ConfigError(f'There is no grading "{grading}". {suggest(str(grading), ["tests", "similarity"])}')
+        if source is not None and data is None:
+            raise ConfigError("source is where the records' code is. Give the records as data too.")
+        self._by_tests, self.grade_time_limit = grading == "tests", check_limit("grade_time_limit", grade_time_limit)
+        self._templates = {name: self._given.pop(name) for name in ("python", "image") if name in self._given}
+        self._source, self._is_official = source and os.fspath(source), data is not None and source is None
+        self.tasks = repair_tasks() if data is None else load_laid_out(data, heldout, LAYOUT)
+        if self._is_official:
+            require_extra("swe", "SWE-v0 without a local source", "swebench")
+            choose_backend(self._backend, needs_docker=True)
+
+    def _locate(self, task: Task) -> dict[str, Any]:
+        def filled(template: str) -> str:
+            for name in ("instance_id", "repo", "version"):
+                template = template.replace(f"{{{name}}}", str(task.get(name, "")))
+            return template
+
+        place: dict[str, Any] = {name: filled(template) for name, template in self._templates.items()}
+        if self._is_official:
+            offline = {} if self._given.get("network") else {"PIP_NO_INDEX": "1"}  # or pip retries for minutes
+            return {"image": official.image(task), "workdir": official.WORKDIR, "env": offline} | place
+        source = Path(filled(self._source)).expanduser().absolute() if self._source else None
+        if source is not None and not source.is_dir():
+            raise ConfigError(f"{source}: no such folder for task {task.id}. Check source, or leave the record out.")
+        folder = local_workspace(task, source)
+        return {"source": folder, "env": {"PYTHONPATH": "src"} if (folder / "src").is_dir() else {}} | place
+
+    def sandbox_options(self, task: Task) -> dict[str, Any]:
+        return {"time_limit": 120.0, "processes": 256, "memory_mb": 4096, "disk_mb": 2048} | self._place
+
+    async def setup(self, task: Task) -> None:
+        self._place = await in_thread(self._locate, task)
+        self._start = await self._prepare(self.sandbox)
+        if self._is_official:
+            await self.sandbox.run(official.ACTIVATE)
+
+    async def _prepare(self, sandbox: Sandbox) -> str:
+        """Returns the id of the repository's only commit."""
+        script = f"{FRESH_HISTORY if self._is_official else ''}git rev-parse HEAD"
+        if not (result := await sandbox.execute(["sh", "-c", script], timeout=600)).ok:
+            reason = result.stderr.decode(errors="replace").strip()[-300:]
+            raise InfrastructureError(f"git failed in the sandbox of {self.task.id}: {reason}")
+        return result.output.strip()
+
+    @tool
+    async def shell(self, command: str) -> str:
+        """Run a bash command. The folder and exported variables are kept between calls."""
+        return shown(await self.sandbox.run(command))
+
+    @tool
+    async def view(self, path: str, start: int = 1, count: int = 100) -> str:
+        """Show a file's lines with their numbers.
+
+        Args:
+            path: From the repository's root.
+        """
+        lines = (await self.sandbox.read(path)).decode(errors="replace").removesuffix("\n").split("\n")
+        if not 1 <= start <= len(lines) or count < 1:
+            raise AgentGymError(f"{path} has lines 1 to {len(lines)}, and count must be at least 1")
+        numbered = [f"{number}\t{line}" for number, line in enumerate(lines[start - 1 : start - 1 + count], start)]
+        rest = len(lines) - (start - 1 + count)
+        return "\n".join([*numbered, *([f"({rest} more lines)"] if rest > 0 else [])])
+
+    @tool
+    async def edit(self, path: str, old: str, new: str) -> str:
+        """Replace text that occurs exactly once in a file. With an empty `old`, make a new file."""
+        if not old:
+            if (await self.sandbox.execute(["test", "-s", path])).ok:
+                raise AgentGymError(f"{path} exists. Give the text to replace as old")
+            await self.sandbox.write(path, new)
+            return f"Made {path}."
+        content = await self.sandbox.read(path)
+        before, after = (text.encode(errors="replace") for text in (old, new))
+        if before not in content and b"\r\n" in content:
+            before, after = (text.replace(b"\n", b"\r\n") for text in (before, after))
+        if (count := content.count(before)) != 1:
+            raise AgentGymError(f"old occurs {count} times in {path}, and must occur once. View the file and try again")
+        await self.sandbox.write(path, content.replace(before, after))
+        return f"Edited {path}."
+
+    @tool
+    async def submit(self) -> None:
+        """Hand in the repository as it stands."""
+        self.finish()
+
+    async def grade(self, answer: str) -> float:
+        await self.sandbox.stop_processes()
+        await grading.git(self.sandbox, "add", "-A")
+        options = ["--cached", "--binary", "--no-renames", "--no-ext-diff", "--no-color"]
+        result = await grading.git(self.sandbox, "diff", *options, self._start)
+        if not result.ok or len(result.stdout) > grading.MAX_DIFF_BYTES:
+            return 0.0  # the agent has wrecked its repository, or filled it
+        return await (self._resolves(result.stdout) if self._by_tests else self._likeness(result.stdout, answer))
+
+    async def _passing(self, diff: str | bytes) -> set[str]:
+        async with self.fresh_sandbox() as sandbox:
+            await self._prepare(sandbox)
+            return await grading.passing_tests(
+                sandbox, self.task, diff, is_official=self._is_official, seconds=self.grade_time_limit
+            )
+
+    async def _resolves(self, diff: bytes) -> float:
+        passing, key = await self._passing(diff), (self.task, repr(self._place))
+        # When nothing at all passes, the true fix tells whether the agent or the set-up is to blame.
+        if not passing and key not in _known_to_work and not await self._passing(self.task["patch"]):
+            raise InfrastructureError(
+                f"No test of {self.task.id} passes even with the true fix. Check that its Python has pytest and "
+                "the project's dependencies, and that grade_time_limit is long enough."
+            )
+        _known_to_work.add(key)
+        return float(passing.issuperset([*self.task["FAIL_TO_PASS"], *self.task["PASS_TO_PASS"]]))
+
+    async def _likeness(self, diff: bytes, answer: str) -> float:
+        """Of the edits in a reply written in SWE-RL's format, or otherwise of the repository's changes."""
+        async with self.fresh_sandbox() as ours, self.fresh_sandbox() as theirs:
+            for sandbox in (ours, theirs):
+                await self._prepare(sandbox)
+            if await grading.apply_diff(theirs, self.task["patch"]) is None:
+                raise InfrastructureError(f"The true fix of {self.task.id} does not apply to its source.")
+            fixed = await _texts(theirs, patched_paths(self.task["patch"]), "")
+            if not diff and answer.strip():
+                edits = similarity.parse_edits(answer)
+                originals = await _texts(theirs, [*fixed, *(path for path, _, _ in edits)], "HEAD")
+                return await in_thread(similarity.reward_for_edits, edits, originals, fixed)
+            changes = await grading.apply_diff(ours, diff)
+            if changes is None or len(changes) > _MAX_COMPARED_FILES:
+                return 0.0
+            originals, edited = await _texts(theirs, [*fixed, *changes], "HEAD"), await _texts(ours, list(changes), "")
+        return await in_thread(similarity.similarity, originals, edited, fixed)
+
+    def oracle(self) -> Action:
+        if self._turn:
+            return ToolCall("submit")
+        patch = self.task["patch"].removesuffix("\n") + "\n"
+        return ToolCall("shell", {"command": f"git apply - <<'END_OF_THE_FIX'\n{patch}END_OF_THE_FIX"})
+
+
+async def _texts(sandbox: Sandbox, paths: list[str], revision: str) -> dict[str, str]:
+    """Files as they are in a commit, or with no revision in the index. A missing one is empty."""
+    return {path: (await grading.git(sandbox, "show", f"{revision}:{path}")).output for path in dict.fromkeys(paths)}

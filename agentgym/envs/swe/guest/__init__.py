@@ -1,0 +1,1 @@
+"""Test reporting that runs inside a sandbox."""

@@ -1,0 +1,1 @@
+"""Get things done in a shell."""

@@ -1,0 +1,1 @@
+"""Measuring agents, and checking what the machine can run."""

@@ -1,0 +1,68 @@
+"""`agentgym.doctor`: what works on this machine."""
+
+import functools
+import importlib.util
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from agentgym.core.concurrency import run_sync
+from agentgym.core.errors import AgentGymError, describe, install_line
+
+_EXTRAS = {
+    "train": ("torch", "transformers", "peft"),
+    "data": ("datasets", "pyarrow"),
+    "math": ("math_verify",),
+    "swe": ("swebench", "docker"),
+}
+
+
+def doctor() -> list[dict[str, Any]]:
+    """`{"name", "works", "detail"}` for each back end and extra. The detail of one that fails has the remedy."""
+    parts: dict[str, Callable[[], str]] = {
+        "python": platform.python_version,
+        "bubblewrap": _bubblewrap,
+        "docker": _docker,
+    }
+    parts |= {extra: functools.partial(_extra, extra) for extra in _EXTRAS}
+    report = []
+    for name, examine in parts.items():
+        try:
+            report.append({"name": name, "works": True, "detail": examine()})
+        except Exception as error:
+            report.append({"name": name, "works": False, "detail": describe(error)})
+    return report
+
+
+def _bubblewrap() -> str:
+    from agentgym.sandboxes import backends, bubblewrap
+
+    async def trial() -> None:
+        async with backends.make_sandbox("bubblewrap") as sandbox:
+            await sandbox.python("x = 1")
+            async with await sandbox.fork() as twin:
+                if (result := await twin.python("x")).output != "1\n":
+                    raise AgentGymError(f"Python does not run in it: {result.output[-300:]}")
+
+    if problem := bubblewrap.problem():
+        raise AgentGymError(problem)
+    run_sync(trial())
+    return f"ran Python and forked it; forks by {'overlay' if bubblewrap.has_overlay() else 'copy'}"
+
+
+def _docker() -> str:
+    from agentgym.sandboxes import backends
+
+    if problem := backends.PROBLEMS["docker"]():
+        raise AgentGymError(problem)
+    return "the daemon answers"
+
+
+def _extra(extra: str) -> str:
+    if missing := [name for name in _EXTRAS[extra] if importlib.util.find_spec(name) is None]:
+        raise AgentGymError(f"lacks {', '.join(missing)}. {install_line(extra)}")
+    if extra != "train":
+        return "installed"
+    from agentgym.agents.loading import choose_device
+
+    return f"installed; the device is {choose_device('auto')}"

@@ -1,0 +1,1 @@
+"""Places to run model-written code: bubblewrap, Docker, and an unsafe subprocess."""

@@ -1,0 +1,124 @@
+"""The host's side of the conversation with one box's supervisor. It trusts nothing that comes back."""
+
+import base64
+import contextlib
+import json
+import time
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from agentgym.core.errors import AgentGymError, InfrastructureError, describe
+from agentgym.sandboxes import guest
+from agentgym.sandboxes.box import Box, Channel
+from agentgym.sandboxes.spec import MEGABYTE, Limit, SandboxEnded, Spec
+
+CLOSED = "The sandbox has been closed."
+_START_SECONDS = 120.0
+_GRACE_SECONDS = 20.0  # past a time limit, before the supervisor itself counts as lost
+_STRETCH = 10  # how many times its time limit a call may take on a host with no core to spare
+_DISK_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Reply:
+    output: bytes
+    errors: bytes
+    side: bytes
+    status: int | None
+    """None while the program, an interpreter, lives on."""
+    limit: Limit | None
+    fresh: bool
+
+
+class Session:
+    """Starts its box at the first request, so a fork that is never used costs no process."""
+
+    def __init__(self, box: Box, spec: Spec) -> None:
+        self.box, self._spec = box, spec
+        self._channel: Channel | None = None
+        self._disk_used = 0
+        self.ended: str | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._channel is not None
+
+    def end(self, reason: str) -> SandboxEnded:
+        self.ended = self.ended or reason
+        self.box.kill()
+        return SandboxEnded(self.ended)
+
+    def _start(self) -> Channel:
+        spec = self._spec
+        limits = {"memory": spec.memory_mb * MEGABYTE, "disk": spec.disk_mb * MEGABYTE, "processes": spec.processes}
+        config = {**limits, "hard_processes": spec.processes + 8, **self.box.supervisor_options}
+        program = f"{guest.source('supervisor')}\nmain({config!r})"
+        try:
+            channel = self.box.start()
+            with contextlib.suppress(BrokenPipeError):
+                channel.send(ascii(program).encode() + b"\n")
+            if not channel.receive(_START_SECONDS) and not self.ended:
+                raise OSError(channel.complaint() or "it gave no answer")
+        except Exception as error:
+            self.end("The sandbox did not start.")
+            if isinstance(error, AgentGymError):
+                raise
+            raise InfrastructureError(f"A sandbox did not start: {describe(error)[-600:]}") from error
+        return channel
+
+    def ask(self, request: dict[str, Any], seconds: float, most: int) -> dict[str, Any]:
+        """Send a request and wait for its reply of at most `most` bytes, watching the disk meanwhile."""
+        if self._channel is None and not self.ended:
+            self._channel = self._start()
+        if self.ended or self._channel is None:
+            raise self.end("The sandbox has ended.")
+        line, asked_to_stop = bytearray(), False
+        deadline, next_look = time.monotonic() + seconds + _GRACE_SECONDS, time.monotonic() + _DISK_POLL_SECONDS
+        try:
+            self._channel.send(json.dumps(request).encode() + b"\n")
+            while not line.endswith(b"\n"):
+                piece = self._channel.receive(_DISK_POLL_SECONDS)
+                if piece == b"" or time.monotonic() > deadline or len(line) > most:
+                    raise EOFError
+                line += piece or b""
+                if not line and not asked_to_stop and (began := time.monotonic()) > next_look:
+                    if asked_to_stop := self._grew_past_limit(self._measure_disk()):
+                        self._channel.send(b"\n")
+                    # A large tree is slow to measure, and must not be measured all the time.
+                    next_look = time.monotonic() + max(_DISK_POLL_SECONDS, 4 * (time.monotonic() - began))
+            return dict(json.loads(line))
+        except (EOFError, OSError, ValueError, TypeError):
+            raise self.end("The sandbox was killed by what ran in it.") from None
+
+    def _measure_disk(self) -> int:
+        try:
+            return self.box.disk_used()
+        except OSError as error:  # Docker itself has gone, which is not the agent's doing
+            self.end("The sandbox was lost.")
+            raise InfrastructureError(f"A sandbox was lost: {describe(error)[-300:]}") from error
+
+    def _grew_past_limit(self, used: int) -> bool:
+        """A sandbox that is over its limit may still run what does not add to it, such as `rm`."""
+        return used >= self._spec.disk_mb * MEGABYTE and used > self._disk_used
+
+    def run(self, request: dict[str, Any], stdin: bytes, seconds: float, keep: int, keep_side: int) -> Reply:
+        request = request | {"input": base64.b64encode(stdin).decode(), "seconds": seconds, "stretch": _STRETCH}
+        request |= {"keep": keep, "keep_side": keep_side, "inherit": self.box.inherits_env}
+        request["max_output"] = max(keep, self._spec.output_mb * MEGABYTE)
+        try:
+            reply = self.ask(request, (seconds + 1) * _STRETCH, most=2 * (2 * keep + keep_side) + 4096)
+        except SandboxEnded:
+            if self.started and self.ended != CLOSED:
+                self._measure_disk()  # to tell a back end that has gone from a sandbox that was killed
+            raise
+        used = self._measure_disk()
+        over, self._disk_used = self._grew_past_limit(used), used
+        if over and used > 2 * self._spec.disk_mb * MEGABYTE + 512 * MEGABYTE:
+            raise self.end(f"The sandbox was ended, far over its disk limit of {self._spec.disk_mb} MB.")
+        try:
+            output, errors, side = (base64.b64decode(reply[name]) for name in ("output", "errors", "side"))
+            limit: Limit | None = reply["limit"] if reply["limit"] in get_args(Limit) else "disk" if over else None
+            status = None if reply["status"] is None else int(reply["status"])
+            return Reply(output, errors, side, status, limit, bool(reply["fresh"]))
+        except (LookupError, ValueError, TypeError):
+            raise self.end("The sandbox was damaged by what ran in it.") from None
