@@ -32,8 +32,8 @@ class Box(Protocol):
     workdir: str
     python: str
     env: dict[str, str]
-    inherits_env: bool
-    """Whether programs also get the supervisor's own variables, as an image's."""
+    has_image: bool
+    """If so the supervisor runs on the image's Python, and programs get the image's variables too."""
     supervisor_options: dict[str, Any]
 
     def start(self) -> Channel: ...

@@ -147,7 +147,7 @@ def _generated_files(python: Path) -> Path:
 class BubblewrapBox:
     """Each writable mount is a folder under `files/`. With a source, the working folder's is an overlay's top."""
 
-    inherits_env = False
+    has_image = False
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self.workdir = spec, spec.workdir

@@ -155,7 +155,7 @@ class _Attached:
 
 
 class DockerBox:
-    inherits_env = True
+    has_image = True
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self.workdir, self.python = spec, spec.workdir, spec.python or "python3"

@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import functools
 import json
+import marshal
 import time
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -28,6 +30,15 @@ class Reply:
     """None while the program, an interpreter, lives on."""
     limit: Limit | None
     fresh: bool
+
+
+@functools.lru_cache(maxsize=64)
+def _boot_line(program: str, *, compiled: bool) -> bytes:
+    """An expression for the supervisor's code. Our own Python can be spared compiling it at every start."""
+    if not compiled:
+        return f"{program!a}\n".encode()
+    code = marshal.dumps(compile(program, "supervisor.py", "exec", dont_inherit=True))
+    return f"__import__('marshal').loads({code!r})\n".encode()
 
 
 class Session:
@@ -56,7 +67,7 @@ class Session:
         try:
             channel = self.box.start()
             with contextlib.suppress(BrokenPipeError):
-                channel.send(ascii(program).encode() + b"\n")
+                channel.send(_boot_line(program, compiled=not self.box.has_image))
             if not channel.receive(_START_SECONDS) and not self.ended:
                 raise OSError(channel.complaint() or "it gave no answer")
         except Exception as error:
@@ -103,7 +114,7 @@ class Session:
 
     def run(self, request: dict[str, Any], stdin: bytes, seconds: float, keep: int, keep_side: int) -> Reply:
         request = request | {"input": base64.b64encode(stdin).decode(), "seconds": seconds, "stretch": _STRETCH}
-        request |= {"keep": keep, "keep_side": keep_side, "inherit": self.box.inherits_env}
+        request |= {"keep": keep, "keep_side": keep_side, "inherit": self.box.has_image}
         request["max_output"] = max(keep, self._spec.output_mb * MEGABYTE)
         try:
             reply = self.ask(request, (seconds + 1) * _STRETCH, most=2 * (2 * keep + keep_side) + 4096)

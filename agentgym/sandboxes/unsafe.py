@@ -15,7 +15,7 @@ from agentgym.sandboxes.spec import Spec
 
 
 class UnsafeBox:
-    inherits_env = False
+    has_image = False
 
     def __init__(self, spec: Spec) -> None:
         if spec.writable:

@@ -14,10 +14,12 @@ import os
 import resource
 import select
 import signal
-import subprocess
 import sys
 import time
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 TICK = 0.05
 ISOLATED = os.getpid() == 1  # only then is "every process" ours to signal
@@ -125,6 +127,25 @@ class Capture:
         return bytes(self.head + (b"\n[%d bytes cut]\n" % cut if cut else b"") + self.tail)
 
 
+def become(request: dict[str, Any], stdin: int, stdout: int, stderr: int, side: int) -> None:
+    """In a new child: run the program that was asked for, or say why not and exit."""
+    argv = request["argv"]
+    try:
+        for number, fd in enumerate([stdin, stdout, stdout if request["merge"] else stderr]):
+            os.dup2(fd, number)
+        os.setpgid(0, 0)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and a program would inherit
+            signal.signal(number, signal.SIG_DFL)
+        os.set_inheritable(side, request["side"])
+        os.chdir(next((path for path in request["folders"] if os.path.isdir(path) and os.access(path, os.X_OK)), "/"))
+        env = {**os.environ, **request["env"]} if request["inherit"] else request["env"]
+        os.execvpe(argv[0], [*argv, str(side)] if request["side"] else argv, env)
+    except Exception as error:
+        os.write(2, f"{argv[0]}: {getattr(error, 'strerror', error)}\n".encode(errors="replace"))
+    finally:
+        os._exit(127)
+
+
 class Job:
     """A child with pipes for its input, its output, its errors, and a side channel named in its arguments."""
 
@@ -135,16 +156,11 @@ class Job:
         theirs = [pipes[0][0], *(pipe[1] for pipe in pipes[1:])]
         self.status: int | None = None
         try:
-            self.child = subprocess.Popen(
-                [*request["argv"], *([str(theirs[3])] if request["side"] else [])],
-                stdin=theirs[0],
-                stdout=theirs[1],
-                stderr=theirs[1] if request["merge"] else theirs[2],
-                pass_fds=theirs[3:] if request["side"] else (),
-                cwd=next((folder for folder in request["folders"] if os.access(folder, os.X_OK)), "/"),
-                env={**os.environ, **request["env"]} if request["inherit"] else request["env"],
-                preexec_fn=os.setpgrp,
-            )
+            self.pid = os.fork()  # by hand, since importing subprocess would slow every sandbox's start
+            if self.pid == 0:
+                become(request, *theirs)
+            with contextlib.suppress(OSError):
+                os.setpgid(self.pid, 0)  # as the child does, so that its group exists whichever runs first
         except BaseException:
             self.close_input()
             raise
@@ -217,7 +233,6 @@ class Supervisor:
                 if pid in self.jobs:
                     job = self.jobs.pop(pid)
                     job.status = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-                    job.child.returncode = job.status
                     job.close_input()
 
     def kill(self, spare: set[int], job: Job | None = None) -> None:
@@ -227,7 +242,7 @@ class Supervisor:
             self.signal_all(signal.SIGKILL)
         if job is not None and job.status is None:
             with contextlib.suppress(OSError):
-                os.killpg(job.child.pid, signal.SIGKILL)
+                os.killpg(job.pid, signal.SIGKILL)
         for _ in range(1000):
             self.reap()
             doomed = processes().keys() - spare
@@ -241,8 +256,8 @@ class Supervisor:
 
     def start(self, request: dict[str, Any]) -> Job:
         job = Job(request)
-        self.jobs[job.child.pid] = job
-        self.groups.add(job.child.pid)
+        self.jobs[job.pid] = job
+        self.groups.add(job.pid)
         self.readers.update({stream.fileno(): stream for stream in (job.output, job.errors, job.side)})
         return job
 
@@ -254,7 +269,7 @@ class Supervisor:
         before = set(processes())
         try:
             job = self.start(request) if fresh or job is None else job
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
+        except OSError as error:
             problem = encode(f"{request['argv'][0]}: {error}\n".encode(errors="replace"))
             return {"status": 127, "limit": None, "fresh": True, "output": problem, "errors": problem, "side": ""}
         if lasting:
@@ -263,15 +278,15 @@ class Supervisor:
         captures[job.side] = Capture(request["keep_side"])
         limit = self.wait(job, request, captures, Clock(request["seconds"], request["stretch"])) or self.crowded()
         if limit == "time" and lasting and job.status is None:
-            os.kill(job.child.pid, signal.SIGINT)  # ends the code, and keeps its variables
+            os.kill(job.pid, signal.SIGINT)  # ends the code, and keeps its variables
             self.wait(job, {**request, "input": ""}, captures, Clock(0.5, request["stretch"]))
         answered = lasting and self.answered(captures[job.side])
         if limit in ("memory", "processes"):
             self.kill(set(), job)
         elif limit and answered:
-            self.kill(before | {job.child.pid})
+            self.kill(before | {job.pid})
         elif limit:
-            self.kill(before - {job.child.pid}, job)
+            self.kill(before - {job.pid}, job)
         for _ in range(32):  # what is left in the pipes, but not what a background process goes on adding
             if not self.pump(captures, 0):
                 break
