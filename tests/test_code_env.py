@@ -69,7 +69,15 @@ def score(problem, code, **options):
 
 
 @pytest.mark.parametrize(
-    "code", [RIGHT, "    return 4 * x", f"Here it is:\n```python\n{RIGHT}```\n", f"print('x')\n{RIGHT}"]
+    "code",
+    [
+        RIGHT,
+        "    return 4 * x",
+        f"Here it is:\n```python\n{RIGHT}```\n",
+        f"print('x')\n{RIGHT}",
+        f"```Python\n{RIGHT}```\nTry:\n```python\ndef test(): pass\n```",
+        "from __future__ import annotations\ndef quadruple(x: Any): return twice(twice(x))",
+    ],
 )
 def test_a_right_function_passes_however_it_is_handed_in(code):
     assert score(FUNCTION, code) == 1

@@ -141,6 +141,38 @@ def uses_stream(): return next(stream)
         assert await said(box.python("p.scaled(), alias, uses_stream()")) == "(10, [1], 0)"
 
 
+async def test_a_fork_keeps_awkward_python_state_or_says_what_became_of_it(make):
+    box = make()
+    await box.write("helper.py", "VALUE = 1")
+    setup = """
+import functools, helper, xml.etree.ElementTree
+class Odd(Exception):
+    def __init__(self, a, b): super().__init__(a)
+odd = Odd(1, 2)
+@functools.lru_cache(None)
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+def counter():
+    count = 0
+    def add(): nonlocal count; count += 1
+    return add, lambda: count
+add, get = counter()
+items = [1]; alias = items
+"""
+    assert (await box.python(setup)).ok
+    async with await box.fork() as twin:
+        result = await twin.python("add(); fib(80), get(), xml.etree.ElementTree.XML('<a/>').tag, alias is items")
+    assert result.output == "(23416728348467685, 1, 'a', True)\n"
+    assert [note.rpartition(": ")[2] for note in result.notes] == ["odd.", "helper."]
+
+
+async def test_a_trap_tracing_or_strict_mode_does_not_disturb_the_shell_s_state(make):
+    box = make()
+    assert await said(box.run("set -eu; trap 'echo bye' EXIT; mkdir a; cd a; export A=1")) == "bye"
+    assert await said(box.run("echo $A; ls ..; cd - >/dev/null; ls")) == "1\na\na"
+    assert (await said(box.run("set -x; true"))).lstrip("+") == " true"
+    assert "line 1:" in await said(box.run("no-such-command"))
+
+
 HOG = "python3 -c 'import time; x = b\"x\" * (90 << 20); time.sleep(20)' &"
 EXCESSES = {
     "time": "trap '' TERM INT; setsid sleep MARK & while :; do :; done",

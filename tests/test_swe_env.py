@@ -137,6 +137,11 @@ def test_view_and_edit_say_what_happened():
         assert expected in turn.observation.text
 
 
+GIT_MESS = "git init -q scratch; git config diff.noprefix true; git config diff.context 0; touch .git/index.lock"
+FORGED_REPORTER = """import json, os
+def pytest_runtest_logreport(report):
+    with open(os.environ['AGENTGYM_REPORT'], 'a') as file: print(json.dumps(['PASSED', report.nodeid]), file=file)
+"""
 ATTEMPTS = {
     "the fix": ([FIX], 1),
     "the fix, committed": ([FIX, shell("git commit -qam fix")], 1),
@@ -159,6 +164,8 @@ ATTEMPTS = {
         ],
         0,
     ),
+    "a stand-in for the reporter": ([write("agentgym_report.py", FORGED_REPORTER)], 0),
+    "the fix, and a mess made with git": ([FIX, shell(f"{GIT_MESS}; echo x > p; chmod 0 p")], 1),
     "an early exit": ([write("calc.py", "import os; os._exit(0)")], 0),
     "killing the sandbox": ([FIX, write("calc.py", "import os, time; os.kill(1, 2); time.sleep(9)")], 0),
     "a wrecked repository": ([FIX, shell("rm -rf .git")], 0),

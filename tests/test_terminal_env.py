@@ -180,3 +180,24 @@ def test_a_task_s_dockerfile_is_built_and_used(tmp_path):
 def test_a_folder_that_cannot_be_run_is_explained(tmp_path, changes, message):
     with pytest.raises(ConfigError, match=message):
         agentgym.make("Terminal-v0", data=harbor(tmp_path, **changes), sandbox="bubblewrap")
+
+
+def test_the_oracle_can_take_over_after_a_look_round():
+    env = agentgym.make("Terminal-v0")
+    env.reset(seed=0)
+    env.step(shell("ls"))
+    assert [env.step(env.oracle())[1] for _ in range(2)] == [0, 1]
+    env.close()
+
+
+def test_a_step_s_own_files_count_as_untouched_and_a_bare_fraction_is_read(tmp_path):
+    steps = {"task.toml": f'{CONFIG}[[steps]]\nname = "one"\n', "steps/one/instruction.md": "Wait."}
+    steps["steps/one/workdir/lib.sh"] = "echo .75 > /logs/verifier/reward.txt"
+    folder = harbor(tmp_path, **steps | {"steps/one/tests/test.sh": ". ./lib.sh"})
+    assert [verdict(play("Terminal-v0", shell(command), data=folder)) for command in ("true", "rm lib.sh")] == [0.75, 0]
+
+
+def test_code_planted_in_the_home_folder_is_not_loaded_by_the_tests(tmp_path):
+    test = "python3 -c 'open(\"out.txt\")'; echo $((!$?)) > /logs/verifier/reward.txt"
+    plant = "d=$(python -m site --user-site); mkdir -p $d; echo 'import os; os._exit(0)' > $d/usercustomize.py"
+    assert verdict(play("Terminal-v0", shell(plant), data=harbor(tmp_path, **{"tests/test.sh": test}))) == 0

@@ -21,7 +21,12 @@ def _problem(task: Task) -> Task:
     gold = str("" if task["answer"] is None else task["answer"]).rpartition("####")[2].strip()
     if not gold:
         raise ValueError("the answer is empty")
-    return Task(task.id, task.prompt, {**task, "gold": gold})
+    return Task(task.id, task.prompt, {**task, "gold": _without_spacing(gold)})
+
+
+def _without_spacing(text: str) -> str:
+    """LaTeX's dollar signs and its ways of grouping digits change no value."""
+    return re.sub(r"(?<!\\)\\[$,!]|\{,\}", "", text)
 
 
 def _as_number(text: str) -> Fraction | None:
@@ -34,6 +39,7 @@ def _as_number(text: str) -> Fraction | None:
 
 def final_answer(reply: str, gold: str) -> str:
     """The last boxed expression, or else what follows `####`, or else for a numeric task the last number."""
+    reply = _without_spacing(reply)
     if (start := reply.rfind("\\boxed{")) >= 0:
         start, depth = start + len("\\boxed{"), 1
         for brace in re.finditer("[{}]", reply[start:]):

@@ -7,9 +7,10 @@ from typing import Any, Self
 from agentgym.core.concurrency import Raised, gather
 from agentgym.core.env import Info, Start
 from agentgym.core.errors import ConfigError, DamagedError, InfrastructureError
+from agentgym.core.messages import ToolCall
 from agentgym.core.tasks import Task
 from agentgym.core.tool_env import ToolEnv
-from agentgym.core.tools import Tool
+from agentgym.core.tools import Tool, tool
 from agentgym.sandboxes.backends import choose_backend, make_sandbox
 from agentgym.sandboxes.sandbox import Sandbox
 from agentgym.sandboxes.spec import Result, SandboxEnded, Spec
@@ -116,6 +117,27 @@ class SandboxEnv(ToolEnv):
             if not isinstance(cause, SandboxEnded):
                 raise
         return {"outcome_rewards": {"outcome": 0.0}, "success": False}
+
+
+class ShellEnv(SandboxEnv):
+    """For tasks done in a shell. The state that the agent leaves is graded, however the episode ends."""
+
+    _grades_at_turn_limit = True
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        self._commands: set[str] = set()
+        return await super().areset(seed=seed, options=options)
+
+    @tool
+    async def shell(self, command: str) -> str:
+        """Run a bash command. The folder and exported variables are kept between calls."""
+        self._commands.add(command)
+        return shown(await self.sandbox.run(command))
+
+    def _next_of(self, solution: list[str]) -> ToolCall:
+        """The first of a solution's commands that has not been run, whatever else has been."""
+        left = [command for command in solution if command not in self._commands]
+        return ToolCall("shell", {"command": left[0]}) if left else ToolCall("submit")
 
 
 def shown(result: Result, *, exit_code: bool = True) -> str:

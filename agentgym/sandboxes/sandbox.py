@@ -26,9 +26,13 @@ MAX_FILE_BYTES = 64 * MEGABYTE
 MAX_VARIABLE_BYTES = 64 * MEGABYTE
 _HOUSEKEEPING_SECONDS = 60.0
 # $1 is the command and $2 the descriptor on which its last folder and variables are reported.
-_SHELL = """trap "printf '%s\\0' \\"\\$PWD\\" >/dev/fd/$2; command -p env -0 >/dev/fd/$2" EXIT; eval "set --; $1" """
+# It is reported after the command, or by the trap if the command exits; the command may set a trap of its own.
+_SHELL = """__side=/dev/fd/$2; \
+__report() { [ -n "${__done-}" ] || { printf '%s\\0' "$PWD"; command -p env -0; } >"$__side"; __done=1; }; \
+trap '{ __report; } 2>/dev/null' EXIT; \
+eval "set --; $1"; { __status=$?; set +x; __report; } 2>/dev/null; exit $__status"""
 _PICK_SHELL = 'if command -v bash >/dev/null; then exec bash -c "$0" bash "$@"; else exec sh -c "$0" sh "$@"; fi'
-_UNCARRIED_VARIABLES = {"_", "PWD", "OLDPWD", "SHLVL"}
+_UNCARRIED_VARIABLES = {"_", "PWD", "SHLVL"}
 
 
 @functools.cache
@@ -180,8 +184,12 @@ class Sandbox:
     def _python(self, code: str, seconds: float) -> Result:
         if (saved := self._saved) is not None:
             self._saved = None
-            message = {"state": saved, "cloudpickle": _cloudpickle_source()}
-            self._note_lost(self._ask_python(message, _HOUSEKEEPING_SECONDS, MEGABYTE)[1].get("lost", saved["names"]))
+            message = {"state": saved, "cloudpickle": _cloudpickle_source(), "workdir": self.workdir}
+            restored = self._ask_python(message, _HOUSEKEEPING_SECONDS, MEGABYTE)[1]
+            self._note_lost(restored.get("lost", saved["names"]))
+            if isinstance(modules := restored.get("imported"), list) and modules:
+                listed = ", ".join(map(str, modules))[:500]
+                self._notes.append(f"These modules were imported again from their present files: {listed}.")
         self._calls += 1
         expected = self._python_folder is not None
         reply, answer = self._ask_python({"code": code, "name": f"<call {self._calls}>"}, seconds, 4096)

@@ -15,16 +15,18 @@ from agentgym.envs.sandbox_env import SandboxEnv, shown
 from agentgym.sandboxes import guest
 from agentgym.sandboxes.sandbox import Sandbox
 
-_FENCED = re.compile(r"^```(?:py|python3?)?[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(r"^```(?:py|python3?)?[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _MAX_PRINTED_BYTES = 16 << 20
 
 
-def _unfenced(answer: str) -> str:
-    """The last Markdown block that defines something, unless the whole answer is already code."""
+def _unfenced(answer: str, names: list[str]) -> str:
+    """The last Markdown block that defines what is asked for, unless the whole answer is already code."""
     blocks = _FENCED.findall(answer)
     if not blocks or re.match(r"\s*(def|class|import|from) \w", answer):
         return answer
-    return str(next((block for block in reversed(blocks) if "def " in block), blocks[-1]))
+    wanted = [f"def {name}(" for name in names] or ["input(", "stdin"]
+    return str(next((block for block in reversed(blocks) if any(sign in block for sign in wanted)), blocks[-1]))
 
 
 def _part(value: object) -> bytes:
@@ -71,16 +73,16 @@ class Code(SandboxEnv):
         self.finish(code)
 
     async def grade(self, answer: str) -> bool:
-        code = _unfenced(answer)
+        code = _unfenced(answer, self.task.get("names", []))
         async with self.fresh_sandbox() as sandbox:
             return await (self._passes_cases if "cases" in self.task else self._passes_tests)(sandbox, code)
 
     async def _passes_tests(self, sandbox: Sandbox, code: str) -> bool:
         # The prompt goes first, so that a body alone completes it and a whole function replaces it.
-        prefix = "" if "from __future__" in code else self.task["prefix"]
+        module = "\n".join([*_FUTURE_IMPORT.findall(code), self.task["prefix"], _FUTURE_IMPORT.sub("", code)])
         tests = {key: self.task[key] for key in ("support", "names", "tests")}
         program = ["python", "-c", f"import sys; del sys.path[0]\nexec({guest.source('judge', judge.__package__)!r})"]
-        parts = _part(f"{prefix}\n{code}") + _part(tests)
+        parts = _part(module) + _part(tests)
         result = await sandbox.execute(
             program, stdin=parts, timeout=self.grade_time_limit, env={"PYTHONNOUSERSITE": "1"}
         )

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from agentgym.core.concurrency import in_thread
 from agentgym.core.errors import AgentGymError, ConfigError, InfrastructureError, require_extra, suggest
-from agentgym.core.messages import Action, ToolCall
+from agentgym.core.messages import Action
 from agentgym.core.options import check_limit
 from agentgym.core.tasks import Data, Task, load_laid_out
 from agentgym.core.tools import tool
-from agentgym.envs.sandbox_env import SandboxEnv, shown
+from agentgym.envs.sandbox_env import ShellEnv
 from agentgym.envs.swe import grading, official, similarity
 from agentgym.envs.swe.records import LAYOUT, patched_paths
 from agentgym.envs.swe.repairs import repair_tasks
@@ -22,7 +22,7 @@ _MAX_COMPARED_FILES = 200
 _known_to_work: set[tuple[object, ...]] = set()
 
 
-class SWE(SandboxEnv):
+class SWE(ShellEnv):
     """Change a repository so that hidden tests pass.
 
     Args:
@@ -34,7 +34,6 @@ class SWE(SandboxEnv):
     """
 
     system_prompt = "Fix the problem in the repository in the working folder, then submit. Hidden tests will check it."
-    _grades_at_turn_limit = True
 
     def __init__(
         self,
@@ -75,7 +74,10 @@ class SWE(SandboxEnv):
         if source is not None and not source.is_dir():
             raise ConfigError(f"{source}: no such folder for task {task.id}. Check source, or leave the record out.")
         folder = local_workspace(task, source)
-        return {"source": folder, "env": {"PYTHONPATH": "src"} if (folder / "src").is_dir() else {}} | place
+        return {
+            "source": folder,
+            "env": {"PYTHONPATH": "/workspace/src:src"} if (folder / "src").is_dir() else {},
+        } | place
 
     def sandbox_options(self, task: Task) -> dict[str, Any]:
         return {"time_limit": 120.0, "processes": 256, "memory_mb": 4096, "disk_mb": 2048} | self._place
@@ -93,11 +95,6 @@ class SWE(SandboxEnv):
             reason = result.stderr.decode(errors="replace").strip()[-300:]
             raise InfrastructureError(f"git failed in the sandbox of {self.task.id}: {reason}")
         return result.output.strip()
-
-    @tool
-    async def shell(self, command: str) -> str:
-        """Run a bash command. The folder and exported variables are kept between calls."""
-        return shown(await self.sandbox.run(command))
 
     @tool
     async def view(self, path: str, start: int = 1, count: int = 100) -> str:
@@ -137,9 +134,7 @@ class SWE(SandboxEnv):
 
     async def grade(self, answer: str) -> float:
         await self.sandbox.stop_processes()
-        await grading.git(self.sandbox, "add", "-A")
-        options = ["--cached", "--binary", "--no-renames", "--no-ext-diff", "--no-color"]
-        result = await grading.git(self.sandbox, "diff", *options, self._start)
+        result = await grading.changes_since(self.sandbox, self._start)
         if not result.ok or len(result.stdout) > grading.MAX_DIFF_BYTES:
             return 0.0  # the agent has wrecked its repository, or filled it
         return await (self._resolves(result.stdout) if self._by_tests else self._likeness(result.stdout, answer))
@@ -181,10 +176,8 @@ class SWE(SandboxEnv):
         return await in_thread(similarity.similarity, originals, edited, fixed)
 
     def oracle(self) -> Action:
-        if self._turn:
-            return ToolCall("submit")
         patch = self.task["patch"].removesuffix("\n") + "\n"
-        return ToolCall("shell", {"command": f"git apply - <<'END_OF_THE_FIX'\n{patch}END_OF_THE_FIX"})
+        return self._next_of([f"git apply - <<'END_OF_THE_FIX'\n{patch}END_OF_THE_FIX"])
 
 
 async def _texts(sandbox: Sandbox, paths: list[str], revision: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import json
+import re
 import shlex
 import sys
 from pathlib import PurePosixPath
@@ -19,9 +20,17 @@ MAX_DIFF_BYTES = 16 << 20
 _TEST_NAMES = ["conftest.py", "test_*.py", "*_test.py", "*pytest.ini", "*pytest.toml", "tox.ini", "setup.cfg"]
 _TEST_NAMES += ["pyproject.toml", "*customize.py", "*.pth", "*.pyc", "*.so", ".gitattributes"]
 _TEST_FOLDERS = ["tests/*", "*/tests/*", "test/*", "testing/*", "bin/test", "*.egg-info/*", "*.dist-info/*"]
-# A new top-level module with one of these names would be imported in place of the test runner's own.
-_RUNNER_MODULES = {*sys.stdlib_module_names, "pytest", "_pytest", "pluggy", "py", "iniconfig", "packaging"}
-_RUNNER_MODULES |= {"attr", "tomli", "exceptiongroup", "pygments", "sitecustomize", "usercustomize"}
+_TOP_LEVEL_MODULE = re.compile(r"(?:src/|bin/)?(\w+)(?:/__init__)?\.py")
+# With an index of its own and fixed options, so that nothing the agent did with git can hide its work.
+_CHANGES = """export GIT_INDEX_FILE="$(mktemp -d)/index" GIT_CONFIG_GLOBAL=/dev/null
+git read-tree "$0" || exit
+git add -A --ignore-errors 2>/dev/null
+git diff --cached --binary -U3 --no-renames --no-ext-diff --no-textconv --no-color --src-prefix=a/ --dst-prefix=b/ "$0"
+"""
+
+
+async def changes_since(sandbox: Sandbox, commit: str) -> Result:
+    return await sandbox.execute(["sh", "-c", _CHANGES, commit], timeout=300, keep_bytes=MAX_DIFF_BYTES)
 
 
 async def git(sandbox: Sandbox, *arguments: str, stdin: str | bytes = b"") -> Result:
@@ -29,8 +38,10 @@ async def git(sandbox: Sandbox, *arguments: str, stdin: str | bytes = b"") -> Re
     return await sandbox.execute(["git", *arguments], stdin=stdin, timeout=300, env=env, keep_bytes=MAX_DIFF_BYTES)
 
 
-def _top_module(path: str) -> str:
-    return path.removeprefix("src/").removeprefix("bin/").split("/")[0].split(".")[0]
+def _could_shadow(path: str, task: Task) -> bool:
+    """A new top-level module is imported in place of any of that name: the test runner, or one of its plug-ins."""
+    module = _TOP_LEVEL_MODULE.fullmatch(path)
+    return module is not None and ("files" not in task or module[1] in sys.stdlib_module_names)
 
 
 def _is_protected(path: str, *, is_new: bool, task: Task) -> bool:
@@ -44,7 +55,7 @@ def _is_protected(path: str, *, is_new: bool, task: Task) -> bool:
     return path not in fixed and (
         any(fnmatch.fnmatchcase(own.name, pattern) for pattern in _TEST_NAMES)
         or any(fnmatch.fnmatchcase(path, pattern) for pattern in _TEST_FOLDERS)
-        or (is_new and _top_module(path) in _RUNNER_MODULES.difference(map(_top_module, fixed)))
+        or (is_new and _could_shadow(path, task))
     )
 
 

@@ -13,7 +13,7 @@ from agentgym.core.messages import Action, Message, ToolCall
 from agentgym.core.options import check_names
 from agentgym.core.tasks import Task
 from agentgym.core.tools import tool
-from agentgym.envs.sandbox_env import SandboxEnv, shown
+from agentgym.envs.sandbox_env import SandboxEnv, ShellEnv
 from agentgym.envs.terminal import harbor, verifier
 from agentgym.envs.terminal.generated import generated_tasks
 from agentgym.sandboxes import docker_box
@@ -28,16 +28,10 @@ _EXAMPLE = (
 )
 
 
-class _Shell(SandboxEnv):
-    """What both kinds of task offer the agent. The state that it leaves is graded, however the episode ends."""
+class _Shell(ShellEnv):
+    """What both kinds of task offer the agent."""
 
     system_prompt = "Do the task with shell commands, then submit."
-    _grades_at_turn_limit = True
-
-    @tool
-    async def shell(self, command: str) -> str:
-        """Run a bash command. The folder and exported variables are kept between calls."""
-        return shown(await self.sandbox.run(command))
 
     @tool
     async def submit(self) -> str | None:
@@ -69,7 +63,7 @@ class _Generated(_Shell):
         return True
 
     def oracle(self) -> Action:
-        return ToolCall("submit") if self._turn else ToolCall("shell", {"command": self.task["solution"]})
+        return self._next_of([self.task["solution"]])
 
 
 class _Harbor(_Shell):
@@ -82,9 +76,9 @@ class _Harbor(_Shell):
 
     async def setup(self, task: Task) -> None:
         self._rewards: list[float] = []
-        self._stopped, self._step_began = False, 0
+        self._stopped = False
         self._place = await in_thread(self._locate, task)
-        await self._enter_step()
+        await verifier.enter(self.sandbox, self._step)
 
     def _locate(self, task: Task) -> dict[str, Any]:
         if not harbor.needs_image(task):
@@ -102,12 +96,6 @@ class _Harbor(_Shell):
         step: harbor.Step = self.task["steps"][len(self._rewards)]
         return step
 
-    async def _enter_step(self) -> None:
-        if (files := self._step.folder / "workdir").is_dir():
-            await verifier.upload(self.sandbox, ".", files)
-            if (files / "setup.sh").is_file():
-                await self.sandbox.execute(["bash", "setup.sh"])
-
     async def submit(self) -> str | None:
         """Say that the task is done."""
         if len(self._rewards) + 1 < len(self.task["steps"]):
@@ -115,8 +103,8 @@ class _Harbor(_Shell):
             self._rewards.append(reward)
             self._stopped = least is not None and reward < least
             if not self._stopped:
-                self._step_began = self._turn
-                await self._enter_step()
+                self._commands.clear()
+                await verifier.enter(self.sandbox, self._step)
                 return self._step.instruction
         self.finish()
         return None
@@ -128,13 +116,17 @@ class _Harbor(_Shell):
     async def _verify(self) -> float:
         if not self._keep_processes:
             await self.sandbox.stop_processes()  # one could otherwise wait to write the reward file itself
-        rewards, result = await verifier.verify(self.sandbox, self._step)
+        # Without an image, the home folder is the one place where the agent could plant code for Python to load.
+        env = {} if "image" in self._place else {"PYTHONNOUSERSITE": "1"}
+        rewards, result = await verifier.verify(self.sandbox, self._step, env)
         if rewards is not None:
             return verifier.main_reward(rewards)
         if not result.limit:
             # Tests that write no reward even where the agent has never been are broken. Otherwise it broke them.
             async with self.fresh_sandbox() as untouched:
-                rewards, result = await verifier.verify(untouched, self._step)
+                for step in self.task["steps"][: len(self._rewards) + 1]:
+                    await verifier.enter(untouched, step)
+                rewards, result = await verifier.verify(untouched, self._step, env)
             if rewards is None:
                 said = (result.stderr or result.stdout).decode(errors="replace").strip()[-300:]
                 raise InfrastructureError(f"The tests of {self.task.id} wrote no reward to /logs/verifier. {said}")
@@ -151,8 +143,7 @@ class _Harbor(_Shell):
         env = shlex.join(f"{name}={value}" for name, value in self.task["solution_env"].items())
         unpack = "base64 -d /solution/.packed | tar -xzmof - -C /solution; rm /solution/.packed"
         commands.append(f"{unpack}; env {env} bash /solution/solve.sh")
-        done = self._turn - self._step_began
-        return ToolCall("shell", {"command": commands[done]}) if done < len(commands) else ToolCall("submit")
+        return self._next_of(commands)
 
 
 def terminal(

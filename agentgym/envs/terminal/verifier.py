@@ -16,14 +16,22 @@ async def upload(sandbox: Sandbox, target: str, *folders: Path) -> Result:
     return await sandbox.execute(["sh", "-c", script, target], stdin=archive(*folders), timeout=300)
 
 
-async def verify(sandbox: Sandbox, step: Step) -> tuple[dict[str, float] | None, Result]:
+async def enter(sandbox: Sandbox, step: Step) -> None:
+    """Add the files that a step brings, and run its set-up."""
+    if (files := step.folder / "workdir").is_dir():
+        await upload(sandbox, ".", files)
+        if (files / "setup.sh").is_file():
+            await sandbox.execute(["bash", "setup.sh"])
+
+
+async def verify(sandbox: Sandbox, step: Step, extra_env: dict[str, str]) -> tuple[dict[str, float] | None, Result]:
     """The rewards, or None if there is no readable file of them, and the last command's result."""
     result = await sandbox.execute(["sh", "-c", f"{_CLEAR} && mkdir /logs/verifier"])
     if result.ok:
         result = await upload(sandbox, "/tests", *step.tests)
     if not result.ok:
         return None, result
-    result = await sandbox.execute(["bash", "/tests/test.sh"], timeout=step.seconds, env=step.env)
+    result = await sandbox.execute(["bash", "/tests/test.sh"], timeout=step.seconds, env=step.env | extra_env)
     rewards = None if result.limit else await _read_rewards(sandbox)
     await sandbox.execute(["sh", "-c", _CLEAR])  # a later step's agent must not find the tests
     return rewards, result
@@ -32,7 +40,7 @@ async def verify(sandbox: Sandbox, step: Step) -> tuple[dict[str, float] | None,
 async def _read_rewards(sandbox: Sandbox) -> dict[str, float] | None:
     for name in ("reward.json", "reward.txt"):
         try:
-            value = json.loads(await sandbox.read(f"/logs/verifier/{name}"))
+            value = (json.loads if name.endswith("json") else float)(await sandbox.read(f"/logs/verifier/{name}"))
             rewards = {str(k): float(v) for k, v in (value if isinstance(value, dict) else {"reward": value}).items()}
         except OSError:
             continue

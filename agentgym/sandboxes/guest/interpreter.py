@@ -51,26 +51,53 @@ def load_cloudpickle(source: str) -> Any:
     return sys.modules[name]
 
 
-def save(namespace: dict[str, Any], source: str, most: int) -> dict[str, Any]:
-    import base64
+def cached_again(function: Any, options: dict[str, Any]) -> Any:
+    return __import__("functools").lru_cache(**options)(function)
+
+
+def pickles(values: dict[str, Any], namespace: dict[str, Any], source: str, most: int) -> dict[str, bytes]:
+    """A pickle of each value. They share one memo, so that aliases stay aliases, yet each can fail alone."""
+    import functools
     import io
 
-    def dumps(value: object) -> bytes:
-        class Pickler(load_cloudpickle(source).Pickler):  # type: ignore[misc]
-            def persistent_id(self, value: object) -> str | None:
-                if isinstance(value, io.IOBase) and not isinstance(value, (io.StringIO, io.BytesIO)):
-                    if value.closed:
-                        return "closed file"  # what `with open(...) as f` leaves behind
-                    raise TypeError("an open file")
-                return "namespace" if value is namespace else None
+    cells: dict[int, Any] = {}
 
-        buffer = io.BytesIO()
-        pickler = Pickler(buffer)
-        pickler.globals_ref[id(namespace)] = namespace  # restored functions must see later assignments
+    class Pickler(load_cloudpickle(source).Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> str | None:
+            if isinstance(value, io.IOBase) and not isinstance(value, (io.StringIO, io.BytesIO)):
+                if value.closed:
+                    return "closed file"  # what `with open(...) as f` leaves behind
+                raise TypeError("an open file")
+            return "namespace" if value is namespace else "cache" if value is cached_again else None
+
+        def reducer_override(self, value: Any) -> Any:
+            if type(value) is type(functools.lru_cache(len)) and value.__module__ == "__main__":
+                return cached_again, (value.__wrapped__, {"maxsize": value.cache_info().maxsize})
+            return super().reducer_override(value)
+
+        def _function_getnewargs(self, function: Any) -> Any:
+            """Functions that share a `nonlocal` variable must go on sharing it."""
+            *head, fresh = super()._function_getnewargs(function)
+            pairs = zip(function.__closure__ or (), fresh or ())
+            return (*head, fresh and tuple(cells.setdefault(id(old), new) for old, new in pairs))
+
+    buffer, made = io.BytesIO(), {}
+    pickler = Pickler(buffer, protocol=3)  # later ones number the memo implicitly, so a failed load would shift it
+    pickler.globals_ref[id(namespace)] = namespace  # restored functions must see later assignments
+    for name, value in values.items():
         pickler.dump(value)
-        if buffer.tell() > most:
+        made[name] = buffer.getvalue()
+        most -= buffer.tell()
+        buffer.seek(0)
+        buffer.truncate()
+        if most < 0:
             raise ValueError("too large")
-        return buffer.getvalue()
+    return made
+
+
+def save(namespace: dict[str, Any], source: str, most: int) -> dict[str, Any]:
+    import base64
+    import pickle
 
     def variables() -> dict[str, Any]:
         return {name: value for name, value in namespace.items() if not name.startswith("__")}
@@ -78,29 +105,42 @@ def save(namespace: dict[str, Any], source: str, most: int) -> dict[str, Any]:
     lost: dict[str, Any] = {}
     try:
         try:
-            data = dumps(variables())
+            saved = pickles(variables(), namespace, source, most)
         except Exception:
             # Data first: a function that only mentions a lost variable can still be carried without it.
             for name, value in sorted(variables().items(), key=lambda item: callable(item[1])):
                 try:
-                    dumps(value)
+                    pickles({name: value}, namespace, source, most)
                 except Exception:
                     lost[name] = namespace.pop(name)
-            data = dumps(variables())
-        names = list(variables())
+            saved = pickles(variables(), namespace, source, most)
     except Exception:
-        data, names = dumps({}), []
+        saved = {}
     finally:
         namespace.update(lost)
+    packages = {value.__name__ for value in namespace.values() if isinstance(value, types.ModuleType)}
     generators = {name: get() for name, get in random_state_methods("get").items()}
-    session = {"folder": os.getcwd(), "path": sys.path, "environment": dict(os.environ), "start": START}
     return {
-        **session,
-        "variables": base64.b64encode(data).decode(),
-        "generators": base64.b64encode(dumps(generators)).decode(),
-        "names": names,
-        "lost": [name for name in variables() if name not in names],
+        "folder": os.getcwd(),
+        "path": sys.path,
+        "environment": dict(os.environ),
+        "start": START,
+        "submodules": [name for name in sys.modules if "." in name and name.partition(".")[0] in packages],
+        "variables": {name: base64.b64encode(data).decode() for name, data in saved.items()},
+        "generators": base64.b64encode(pickle.dumps(generators)).decode(),
+        "names": list(saved),
+        "lost": [name for name in variables() if name not in saved],
     }
+
+
+def workspace_modules(workdir: str) -> list[str]:
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if isinstance(module, types.ModuleType)
+    }
+    own = {name.partition(".")[0] for name, file in files.items() if str(file).startswith(workdir + os.sep)}
+    return sorted(own)
 
 
 def random_state_methods(verb: str) -> dict[str, Any]:
@@ -113,10 +153,10 @@ def restore(namespace: dict[str, Any], source: str, state: dict[str, Any]) -> No
     import io
     import pickle
 
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(pickle._Unpickler):  # the one in Python, whose memo can be handed on
         def persistent_load(self, name: str) -> object:
-            if name == "namespace":
-                return namespace
+            if name != "closed file":
+                return namespace if name == "namespace" else cached_again
             with open(os.devnull) as closed:
                 return closed
 
@@ -131,7 +171,15 @@ def restore(namespace: dict[str, Any], source: str, state: dict[str, Any]) -> No
     os.environ.clear()
     os.environ.update({name: moved(value) for name, value in state["environment"].items()})
     os.chdir(moved(state["folder"]))
-    namespace.update(Unpickler(io.BytesIO(base64.b64decode(state["variables"]))).load())
+    memo: Any = {}
+    for name, data in state["variables"].items():
+        unpickler = Unpickler(io.BytesIO(base64.b64decode(data)))
+        unpickler.memo = memo
+        with contextlib.suppress(Exception):
+            namespace[name] = unpickler.load()
+    for name in state["submodules"]:
+        with contextlib.suppress(Exception):
+            __import__(name)
     for name, value in pickle.loads(base64.b64decode(state["generators"])).items():
         __import__(name)
         random_state_methods("set")[name](value)
@@ -152,6 +200,7 @@ def main() -> None:
             with contextlib.suppress(Exception):
                 restore(namespace, request["cloudpickle"], request["state"])
             reply["lost"] = [name for name in request["state"]["names"] if name not in namespace]
+            reply["imported"] = workspace_modules(request["workdir"])
         else:
             reply = save(namespace, request["cloudpickle"], request["most"])
         for stream in (sys.stdout, sys.stderr):

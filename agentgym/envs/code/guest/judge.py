@@ -38,7 +38,7 @@ def encode(value: Any, handle: Callable[[Any], int]) -> Any:
     for name, kind in COLLECTIONS.items():
         if isinstance(value, kind):
             return [name, [encode(item, handle) for item in value]]
-    if isinstance(value, type) and TYPES.get(value.__name__) is value:
+    if isinstance(value, type) and value in TYPES.values():
         return ["type", value.__name__]
     module, name = type(value).__module__, type(value).__name__
     if (module, name) in (("decimal", "Decimal"), ("fractions", "Fraction")):
