@@ -173,7 +173,7 @@ def restore(namespace: dict[str, Any], source: str, state: dict[str, Any]) -> No
     os.chdir(moved(state["folder"]))
     memo: Any = {}
     for name, data in state["variables"].items():
-        unpickler = Unpickler(io.BytesIO(base64.b64decode(data)))
+        unpickler: Any = Unpickler(io.BytesIO(base64.b64decode(data)))
         unpickler.memo = memo
         with contextlib.suppress(Exception):
             namespace[name] = unpickler.load()
