@@ -68,6 +68,7 @@ def test_every_real_gsm8k_solution_earns_its_reward(gsm8k):
     assert sum(tree.episodes[0].success for tree in trees) == 1319
 
 
+@pytest.mark.slow
 def test_the_calculator_trains_the_real_model_on_real_gsm8k(gsm8k, small_model, tmp_path, cli):
     overrides = [f"env={CALCULATOR}", f"env.data={gsm8k}", "steps=2", "tasks_per_step=1", "eval.tasks=2"]
     status, printed, _ = cli("train", "quickstart", *overrides, "--out", tmp_path / "run")

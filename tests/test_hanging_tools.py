@@ -212,6 +212,7 @@ def test_a_hung_tool_does_not_hold_up_exit(tool, isolation):
     assert (result.returncode, result.stdout, result.stderr) == (0, "Error: hang timed out after 0.5 s.\n", "")
 
 
+@pytest.mark.slow
 def test_a_worker_ends_by_itself_if_its_parent_is_killed(tmp_path):
     tool = "def hang(): pathlib.Path('pid').write_text(str(os.getpid())); os.kill(os.getppid(), 9); time.sleep(60)"
     assert subprocess.run(script(tool, "process"), cwd=tmp_path, timeout=30).returncode == -9

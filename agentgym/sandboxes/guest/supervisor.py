@@ -134,7 +134,8 @@ def become(request: dict[str, Any], stdin: int, stdout: int, stderr: int, side: 
         for number, fd in enumerate([stdin, stdout, stdout if request["merge"] else stderr]):
             os.dup2(fd, number)
         os.setpgid(0, 0)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and a program would inherit
+        # Python ignores the first two, and a host started in the background the others. Programs would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
         os.set_inheritable(side, request["side"])
         os.chdir(next((path for path in request["folders"] if os.path.isdir(path) and os.access(path, os.X_OK)), "/"))
@@ -357,6 +358,7 @@ class Supervisor:
 def main(config: dict[str, Any]) -> None:
     confine(config)
     supervisor = Supervisor(config)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # whatever the host does with it
     if not ISOLATED:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
