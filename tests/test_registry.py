@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import agentgym
 from agentgym import ConfigError, ForkError, ToolCall
 from agentgym.core import registry
-from agentgym.envs.guess_number import read_guess
+from agentgym.envs.games.guess_number import read_guess
 
 BUILT_IN = [env["id"] for env in agentgym.list_envs() if not env["needs"]]
 every_env = pytest.mark.parametrize("id", BUILT_IN)
