@@ -65,11 +65,18 @@ class Lookup(ToolEnv):
     Args:
         hops: How many records lead to the city, from 1 to 5.
         max_turns: By default one more than a perfect agent needs.
+        difficulty: `hops` under the name that every procedural environment uses.
     """
 
     system_prompt = "Look the person up. If they live with someone, look that person up too. Then answer with the city."
 
-    def __init__(self, hops: int = 2, *, max_turns: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, hops: int = 2, *, max_turns: int | None = None, difficulty: int | None = None, **options: Any
+    ) -> None:
+        if difficulty is not None:
+            if hops not in (2, difficulty):
+                raise ConfigError(f"hops={hops} and difficulty={difficulty} set the same thing. Give only one.")
+            hops = check_count("difficulty", difficulty, 1, len(_EXAMPLE_NAMES))
         check_count("hops", hops, 1, len(_EXAMPLE_NAMES))
         if options.keys() & {"data", "heldout"}:
             raise ConfigError("Lookup-v0 makes its own tasks. For a task file, name your own environment.")

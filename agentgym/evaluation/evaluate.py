@@ -19,9 +19,11 @@ from agentgym.core.tree import Tree
 from agentgym.evaluation import statistics
 from agentgym.rollout.collect import AgentSource, load_agent
 from agentgym.rollout.collector import Collector
+from agentgym.rollout.metrics import trees_by_part
 from agentgym.rollout.samplers import ChainSampler
 from agentgym.rollout.settings import RolloutSettings
 from agentgym.rollout.survey import survey
+from agentgym.rollout.task_samplers import spread
 from agentgym.rollout.transcript import printable
 
 _SPLITS = ("all", "heldout", "train")
@@ -48,7 +50,7 @@ def evaluate(
         agent: As for `agentgym.collect`.
         data: The environment's tasks.
         split: "all", "heldout" or "train". By default all if `data` is given or none is held out, else held-out.
-        limit: Play only this many tasks, from the first.
+        limit: Play only this many tasks, from the first. In a mix they are spread evenly over the parts.
         samples: Episodes for each task. The temperature defaults to 0 for one, and 1 for more.
         out: A folder that is new or empty. By default a new one under `runs/`.
         env_options: Keywords for the environment.
@@ -79,6 +81,8 @@ def evaluate(
             Collector(make_env, player, sampler, settings, found.name).collect(tasks, seed=seed, on_tree=record)
         )
     result = statistics.result(found.name, trees) | {"split": split}
+    if parts := trees_by_part(trees):
+        result["parts"] = {part: statistics.result(played[0].env, played) for part, played in parts.items()}
     folder.write_summary([result])
     console.print(Text(printable(_describe(result, trees, path))))
     return [result]
@@ -87,18 +91,23 @@ def evaluate(
 def _chosen(tasks: Tasks, split: str, limit: int | None) -> list[str]:
     if split not in _SPLITS:
         raise ConfigError(f'There is no split "{split}". {suggest(split, _SPLITS)}')
-    ids = [task.id for task in (tasks if split == "all" else tasks.split(split))]
+    ids = spread(tasks if split == "all" else tasks.split(split))
     if not ids:
         raise ConfigError(f'No task is in the split "{split}". Use split "all".')
     return ids if limit is None else ids[: check_count("limit", limit, 1)]
 
 
-def _describe(result: Mapping[str, Any], trees: list[Tree], path: Path) -> str:
+def _rate_line(name: str, result: Mapping[str, Any]) -> str:
     low, high = result["ci95"]
     rate = "no rate" if result["success_rate"] is None else f"{result['success_rate']:.1%}"
     scored = result["episodes"] - result["errors"]
+    return f"{name}: {result['successes']}/{scored} succeeded, {rate} (95% interval {low:.1%} to {high:.1%})"
+
+
+def _describe(result: Mapping[str, Any], trees: list[Tree], path: Path) -> str:
     lines = [
-        f"{result['env']}: {result['successes']}/{scored} succeeded, {rate} (95% interval {low:.1%} to {high:.1%})",
+        _rate_line(result["env"], result),
+        *(_rate_line(f"  {name}", part) for name, part in result.get("parts", {}).items()),
         f"{result['tasks']} tasks (split: {result['split']}), {result['errors']} errors",
     ]
     errors = Counter(episode.error for tree in trees for episode in tree.episodes if episode.error is not None)

@@ -9,6 +9,8 @@ from agentgym.core.concurrency import HomeThread, gather
 from agentgym.core.env import Env
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tree import Tree
+from agentgym.core.wrappers import innermost
+from agentgym.envs.mix import Mix
 from agentgym.rollout.episodes import TaskRunner
 from agentgym.rollout.samplers import Sampler
 from agentgym.rollout.settings import RolloutSettings
@@ -21,6 +23,7 @@ class Collector:
         self._make_env, self._agent, self._sampler, self._settings = make_env, agent, sampler, settings
         self._name = name
         self._blocking = True  # until the first environment says otherwise
+        self._mixed = False
 
     async def _new_env(self) -> Env:
         if not self._blocking:
@@ -33,7 +36,12 @@ class Collector:
             thread.submit(lambda: None if making.cancelled() or making.exception() else making.result().close())
             raise
         env._thread, self._blocking = thread, env.blocking
+        self._mixed = isinstance(innermost(env), Mix)
         return env
+
+    def _env_name(self, task: str) -> str:
+        """A tree names its part of a mix here, since the ids of ordinary tasks may hold a slash too."""
+        return f"{self._name}/{task.partition('/')[0]}" if self._mixed else self._name
 
     async def collect(
         self, tasks: Sequence[str], *, seed: int = 0, step: int = 0, on_tree: Callable[[Tree], None] | None = None
@@ -49,7 +57,8 @@ class Collector:
                 seen[task] += 1  # a task that comes twice in a step must not be played the same way twice
                 task_seed = derive_seed(seed, step, task, seen[task]) % 2**32  # the widest that all libraries take
                 runner = TaskRunner(self._new_env, self._agent, self._settings, slots, task, task_seed)
-                trees[index] = Tree(self._name, task, tuple(await self._sampler(runner)), step, task_seed)
+                episodes = tuple(await self._sampler(runner))
+                trees[index] = Tree(self._env_name(task), task, episodes, step, task_seed)
                 if on_tree is not None:
                     on_tree(trees[index])
 

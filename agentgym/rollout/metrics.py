@@ -6,9 +6,28 @@ from statistics import fmean
 
 from agentgym.core.tree import Tree
 
+_OF_EACH_PART = ("success_rate", "reward", "turns", "episodes", "errors")
+
+
+def trees_by_part(trees: Sequence[Tree]) -> dict[str, list[Tree]]:
+    """The trees of each part of a mix, whose `env` is "ID/PART". Empty for any other environment."""
+    parts = defaultdict(list)
+    for tree in trees:
+        if part := tree.env.partition("/")[2]:
+            parts[part].append(tree)
+    return dict(parts)
+
 
 def summarise(trees: Sequence[Tree]) -> dict[str, float]:
     """Means are over the episodes without an error, and are left out if there is none."""
+    metrics = _summary(trees)
+    for part, played in sorted(trees_by_part(trees).items()):
+        summary = _summary(played)
+        metrics |= {f"parts/{part}/{name}": summary[name] for name in _OF_EACH_PART if name in summary}
+    return metrics
+
+
+def _summary(trees: Sequence[Tree]) -> dict[str, float]:
     everything = [episode for tree in trees for episode in tree.episodes]
     scored = [episode for episode in everything if episode.error is None]
     turns = dict.fromkeys(turn for episode in everything for turn in episode.turns)  # shared ones count once

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from agentgym.core.env import Env
 from agentgym.core.tasks import Tasks, load_tasks
+from agentgym.core.wrappers import innermost
+from agentgym.envs.mix import Mix
 from agentgym.rollout.episodes import cannot_branch
 from agentgym.rollout.samplers import Sampler
 
@@ -19,7 +21,10 @@ class Survey:
 def survey(make_env: Callable[[], Env], sampler: Sampler) -> Survey:
     with contextlib.closing(make_env()) as env:
         if getattr(sampler, "forks", False):
-            if env.forkable:
+            if isinstance(mix := innermost(env), Mix):
+                for part in mix.parts.values():
+                    survey(part.make, sampler)
+            elif env.forkable:
                 env.reset(seed=0)
                 env.fork().close()
             elif not env.replayable:

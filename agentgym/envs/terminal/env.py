@@ -10,12 +10,12 @@ from typing import Any
 from agentgym.core.concurrency import in_thread
 from agentgym.core.errors import ConfigError, InfrastructureError
 from agentgym.core.messages import Action, Message, ToolCall
-from agentgym.core.options import check_names
+from agentgym.core.options import check_count, check_names
 from agentgym.core.tasks import Task
 from agentgym.core.tools import tool
 from agentgym.envs.sandbox_env import SandboxEnv, ShellEnv
 from agentgym.envs.terminal import harbor, verifier
-from agentgym.envs.terminal.generated import generated_tasks
+from agentgym.envs.terminal.generated import LEVELS, generated_tasks
 from agentgym.sandboxes import docker_box
 from agentgym.sandboxes.backends import choose_backend
 
@@ -43,9 +43,9 @@ class _Shell(ShellEnv):
 class _Generated(_Shell):
     examples = _EXAMPLE
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, difficulty: int | None, **options: Any) -> None:
         super().__init__(**options)
-        self.tasks = generated_tasks()
+        self.tasks = generated_tasks(difficulty)
 
     async def setup(self, task: Task) -> None:
         for path, content in task["files"].items():
@@ -152,6 +152,7 @@ def terminal(
     heldout: float | None = None,
     keep_processes: bool = False,
     max_turns: int | None = None,
+    difficulty: int | None = None,
     **options: Any,
 ) -> SandboxEnv:
     """A shell and a task.
@@ -162,10 +163,15 @@ def terminal(
         keep_processes: Leave the agent's background processes running during the tests, as tasks that
             start a service need. Such a process can forge the reward.
         max_turns: By default 8 for generated tasks and 50 for Harbor's.
+        difficulty: From 1 to 3, each a third of the generated tasks. By default all of them.
     """
     check_names("Terminal-v0", _Shell, options)
+    if difficulty is not None:
+        if data is not None:
+            raise ConfigError("difficulty chooses among the generated tasks, so it cannot go with data. Drop one.")
+        check_count("difficulty", difficulty, 1, len(LEVELS))
     if data is None:
-        return _Generated(max_turns=8 if max_turns is None else max_turns, **options)
+        return _Generated(difficulty, max_turns=8 if max_turns is None else max_turns, **options)
     if not isinstance(data, str | os.PathLike) or not isinstance(heldout, int | float | None):
         raise ConfigError("For Terminal-v0, data is a folder of Harbor tasks and heldout is a share.")
     folder = Path(data).expanduser().absolute()

@@ -117,16 +117,24 @@ _KINDS: list[Callable[[random.Random, str, str], _Job]] = [
     *(_count_matches, _sort_distinct, _last_lines, _sum_column, _commonest),
     *(_replace_word, _find_file, _delete_kind, _rename_kind),
 ]
+LEVELS = [
+    (_last_lines, _sort_distinct, _delete_kind),  # one plain command
+    (_count_matches, _replace_word, _find_file),  # one command with a pattern
+    (_sum_column, _commonest, _rename_kind),  # a program, a pipeline or a loop
+]
 
 
 @functools.cache
-def generated_tasks() -> Tasks:
+def generated_tasks(difficulty: int | None = None) -> Tasks:
     """Held-out tasks use file names that no training task does. Files that a task leaves alone must stay."""
     tasks = []
     for number in range(_TRAIN + _HELDOUT):
+        kind = _KINDS[number % len(_KINDS)]
+        if difficulty is not None and kind not in LEVELS[difficulty - 1]:
+            continue
         rng, heldout = random.Random(derive_seed("Terminal", number)), number >= _TRAIN
         name, out = rng.choice(_WORDS[12:] if heldout else _WORDS[:12]), rng.choice(["out.txt", "result.txt"])
-        job = _KINDS[number % len(_KINDS)](rng, name, out)
+        job = kind(rng, name, out)
         fields = {"files": job.files, "solution": job.solution, "expected": job.files | job.changes}
         tasks.append(Task(number, job.prompt, fields, "heldout" if heldout else "train"))
     return Tasks(tasks)

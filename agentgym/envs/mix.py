@@ -1,0 +1,259 @@
+"""`Mix-v0`: several environments in one run, each a named part with a weight."""
+
+import asyncio
+import copy
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import gymnasium
+import numpy as np
+
+from agentgym.core.env import Env, Start, Step, not_running
+from agentgym.core.errors import ConfigError, suggest
+from agentgym.core.messages import Action
+from agentgym.core.options import check_number
+from agentgym.core.registry import env_factory
+from agentgym.core.seeds import derive_fraction
+from agentgym.core.tasks import Task, Tasks, load_tasks
+from agentgym.core.wrappers import innermost
+
+_DEFAULT_PARTS = ("GuessNumber-v0", "FrozenLake-v0", "Sokoban-v0")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    weight: float
+    factory: Callable[[], Env]
+
+    def make(self) -> Env:
+        try:
+            return self.factory()
+        except ConfigError as error:
+            raise ConfigError(f"parts.{self.name}: {error}") from error
+
+
+class PartTask(Task):
+    """A part's task as the mix lists it. It carries its part, so task samplers need only the tasks."""
+
+    __slots__ = ("part", "weight")
+
+    def __init__(self, part: Part, task: Task) -> None:
+        super().__init__(f"{part.name}/{task.id}", task.prompt, task, task.split)
+        self.part, self.weight = part.name, part.weight
+
+
+def by_part(tasks: Sequence[Task]) -> dict[str, list[PartTask]]:
+    """The tasks of each part, in order. Empty unless they are those of a mix."""
+    groups: dict[str, list[PartTask]] = {}
+    for task in tasks:
+        if not isinstance(task, PartTask):
+            return {}
+        groups.setdefault(task.part, []).append(task)
+    return groups
+
+
+def _table(part: object) -> dict[str, Any]:
+    return dict(part) if isinstance(part, Mapping) else {"id": part}
+
+
+def _tables(parts: object, dotted: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each part's table by name, from every way of writing them."""
+    if isinstance(parts, str):
+        parts = [id.strip() for id in parts.split(",")]
+    if isinstance(parts, Mapping):
+        tables = {name: _table(part) for name, part in parts.items()}
+    elif isinstance(parts, list | tuple):
+        tables = {}
+        for table in map(_table, parts):
+            name = re.sub(r".*[:/]|(-v\d+|\.py)$", "", str(table.get("id", "part")))
+            if tables.setdefault(name, table) is not table:
+                raise ConfigError(f'Two parts would be named "{name}". Name each, as in parts.easy.id=...')
+    else:
+        raise ConfigError(f"parts={parts!r:.60}: give a table of named parts, or a list of ids.")
+    for key, value in dotted.items():
+        match key.split("."):
+            case ["parts", name]:
+                tables.setdefault(name, {}).update(_table(value))
+            case ["parts", name, *option]:
+                tables.setdefault(name, {})[".".join(option)] = value
+            case _:
+                raise ConfigError(f'A mix has no option "{key}". Set it on a part, as parts.NAME.{key}=...')
+    return tables
+
+
+def _parts(name: str, table: dict[str, Any]) -> Iterator[Part]:
+    """One part, or one for each entry in a list of difficulties."""
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise ConfigError(f"{name!r} cannot name a part. Use letters, digits, _ and -.")
+    source, weight = table.pop("id", None), check_number(f"parts.{name}.weight", table.pop("weight", 1))
+    if not (isinstance(source, str) or callable(source)):
+        raise ConfigError(f"parts.{name} names no environment. Set parts.{name}.id to one, such as Sokoban-v0.")
+    if weight < 0:
+        raise ConfigError(f"parts.{name}.weight={weight}: give a number of at least 0.")
+    variants = [(name, table)]
+    if isinstance(levels := table.get("difficulty"), list | tuple | range):
+        if not levels:
+            raise ConfigError(f"parts.{name}.difficulty is empty. List one or more, such as [1, 2, 3].")
+        variants = [(f"{name}-{level}", table | {"difficulty": level}) for level in levels]
+    for label, options in variants:
+        try:
+            yield Part(label, weight, env_factory(source, options))
+        except ConfigError as error:
+            raise ConfigError(f"parts.{name}: {error}") from error
+
+
+class _Overview(NamedTuple):
+    tasks: Tasks
+    forkable: bool
+    replayable: bool
+
+
+class _OfPart:
+    """An attribute that is read from the part in play, and before there is one from the mix as a whole."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, mix: "Mix | None", owner: type) -> Any:
+        if mix is None:
+            return getattr(Env, self.name)
+        if mix._env is None:
+            return getattr(mix._overview if self.name in _Overview._fields else Env, self.name)
+        return getattr(innermost(mix._env) if self.name.startswith("_") else mix._env, self.name)
+
+
+class Mix(Env):
+    """Each episode is one part's, exactly as that environment would play it alone.
+
+    Args:
+        parts: Tables by name, each with an `id`, a `weight` (1 by default) and the environment's options,
+            or only ids. A list as `difficulty` makes a part for each entry. By default three games.
+        dotted: The same as a command line writes it: `parts.easy.id`, `parts.easy.weight` and so on.
+    """
+
+    system_prompt: Any = _OfPart()
+    tools: Any = _OfPart()
+    examples: Any = _OfPart()
+    forkable: Any = _OfPart()
+    replayable: Any = _OfPart()
+    blocking = _OfPart()  # type: ignore[assignment]
+    _grading: Any = _OfPart()
+    _gave_up: Any = _OfPart()
+
+    def __init__(self, parts: Mapping[str, Any] | Sequence[Any] | str | None = None, **dotted: Any) -> None:
+        tables = _tables((() if dotted else _DEFAULT_PARTS) if parts is None else parts, dotted)
+        self.parts: dict[str, Part] = {}
+        for part in itertools.chain.from_iterable(itertools.starmap(_parts, tables.items())):
+            if self.parts.setdefault(part.name, part) is not part:
+                raise ConfigError(f'Two parts are named "{part.name}". Rename one.')
+        if not any(part.weight for part in self.parts.values()):
+            raise ConfigError("A mix needs a part with a weight above 0. Add one, as in parts.easy.id=Sokoban-v0.")
+        self._env: Env | None = None
+        self._part: Part | None = None
+
+    @functools.cached_property
+    def _overview(self) -> _Overview:
+        """This makes every part, so nothing that an episode does may ask for it."""
+        tasks: list[Task] = []
+        forkable = replayable = True
+        for part in self.parts.values():
+            with closing(part.make()) as env:
+                tasks += [PartTask(part, task) for task in load_tasks(env.tasks)]
+                forkable, replayable = forkable and env.forkable, replayable and env.replayable
+        return _Overview(Tasks(tasks), forkable, replayable)
+
+    @property
+    def tasks(self) -> Tasks:  # type: ignore[override]
+        return self._overview.tasks
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        part, arguments = self._choose(seed, options or {})
+        if part is not self._part:
+            self.close()
+            self._env, self._part = part.make(), part
+        return self._started(part, self._playing.reset(**arguments))
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        part, arguments = self._choose(seed, options or {})
+        if part is not self._part:
+            await self.aclose()
+            making = self._thread.submit(part.make)
+            try:
+                self._env, self._part = await asyncio.wrap_future(making), part
+            except asyncio.CancelledError:
+                self._thread.submit(
+                    lambda: None if making.cancelled() or making.exception() else making.result().close()
+                )
+                raise
+            self._env._thread = self._thread  # a blocking part stays in the thread that made it
+        return self._started(part, await self._playing.areset(**arguments))
+
+    def _choose(self, seed: int | None, options: dict[str, Any]) -> tuple[Part, dict[str, Any]]:
+        """The part to play, and the arguments of its `reset`."""
+        gymnasium.Env.reset(self, seed=seed)
+        seed = int(self.np_random.integers(2**32)) if seed is None else seed
+        if (chosen := options.get("task")) is not None:
+            name, slash, task = str(chosen.id if isinstance(chosen, Task) else chosen).partition("/")
+            if not slash or name not in self.parts:
+                raise ConfigError(f'A task of a mix is "PART/TASK", not "{chosen}". {suggest(name, self.parts)}')
+            return self.parts[name], {"seed": seed, "options": options | {"task": task}}
+        names = by_part(self.tasks.split(options["split"])) if "split" in options else self.parts
+        parts = [self.parts[name] for name in names if self.parts[name].weight]
+        if not parts:
+            raise ConfigError(f'No part with a weight has a task in the split "{options["split"]}". Name a task.')
+        bounds = np.cumsum([part.weight for part in parts])
+        # Not drawn from np_random: the part has the same seed, and would pick its task by the very same draw.
+        index = np.searchsorted(bounds, derive_fraction("Mix", seed) * bounds[-1])
+        return parts[index], {"seed": seed, "options": options}
+
+    def _started(self, part: Part, start: Start) -> Start:
+        if not hasattr(self._playing, "task"):
+            raise ConfigError(f"parts.{part.name}: reset() must call super().reset(seed=seed, options=options).")
+        self.task = PartTask(part, self._playing.task)
+        return start[0], start[1] | {"task": self.task.id, "part": part.name}
+
+    @property
+    def _playing(self) -> Env:
+        if self._env is None:
+            raise not_running()
+        return self._env
+
+    def step(self, action: Action) -> Step:
+        return self._playing.step(action)
+
+    async def astep(self, action: Action) -> Step:
+        return await self._playing.astep(action)
+
+    def fork(self) -> Self:
+        return self._around(self._env and self._env.fork())
+
+    async def afork(self) -> Self:
+        return self._around(self._env and await self._env.afork())
+
+    def _around(self, env: Env | None) -> Self:
+        twin = copy.copy(self)
+        twin._env, twin._np_random = env, copy.deepcopy(self._np_random)
+        twin._thread = env._thread if env else copy.copy(self._thread)
+        return twin
+
+    def close(self) -> None:
+        env, self._env, self._part = self._env, None, None
+        if env is not None:
+            env.close()
+
+    async def aclose(self) -> None:
+        env, self._env, self._part = self._env, None, None
+        if env is not None:
+            await env.aclose()
+
+    def oracle(self) -> Action:
+        return self._playing.oracle()
+
+    def random_action(self, rng: np.random.Generator) -> Action:
+        return self._playing.random_action(rng)
