@@ -1,0 +1,1 @@
+"""A household world in the style of ALFWorld, in pure Python."""

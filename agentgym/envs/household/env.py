@@ -1,0 +1,108 @@
+"""Find things in a room, clean, heat or cool them, and put them away."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from agentgym.core.env import Env, Start, Step, not_running
+from agentgym.core.messages import Action
+from agentgym.core.options import check_count, check_number
+from agentgym.core.tasks import Task, Tasks, numbered_tasks
+from agentgym.envs.household import world
+from agentgym.envs.household.planner import next_command
+from agentgym.envs.household.protocol import TASK_TYPES, Refusal, check_switch, check_task_types, choose, offer, turn
+from agentgym.envs.household.rooms import LEVELS, generate
+
+_RULES = (
+    "Reply with one command: go to PLACE, open PLACE, take THING from PLACE, put THING in/on PLACE, "
+    "clean THING with sinkbasin 1, heat THING with microwave 1, cool THING with fridge 1, use desklamp 1. "
+    "Go to a place before you act there. You can hold one thing."
+)
+
+
+@functools.cache
+def _tasks(task_types: tuple[str, ...]) -> Tasks:
+    return Tasks(
+        Task(task.id, fields={"task_type": task_types[number % len(task_types)]}, split=task.split)
+        for number, task in enumerate(numbered_tasks())
+    )
+
+
+def _wording(goal: world.Goal) -> str:
+    if goal.task_type == "look":
+        return f"look at some {goal.thing} under the {goal.place} (hold it and use the lamp)"
+    if goal.task_type == "pick2":
+        return f"put two {goal.thing} in one {goal.place}"
+    adjective = world.ADJECTIVES.get(goal.task_type)
+    return f"put {f'a {adjective}' if adjective else 'some'} {goal.thing} in {goal.place}"
+
+
+class Household(Env):
+    """A generated room with one of ALFWorld's six types of task.
+
+    Args:
+        difficulty: From 1 (3 or 4 receptacles) to 5 (20 to 32).
+        task_types: Any of pick, look, clean, heat, cool and pick2. By default all.
+        max_turns: By default 15, 20, 30, 40 or 50, by difficulty.
+        show_commands: End each observation with the admissible commands.
+        turn_reward: Shared among the task's sub-goals, each of which pays once.
+    """
+
+    blocking = False
+    replayable = True
+    shared = ("_state", "_goal", "_admissible", "_reached")  # each is replaced, never changed
+
+    def __init__(
+        self,
+        difficulty: int = 1,
+        task_types: str | Sequence[str] | None = None,
+        max_turns: int | None = None,
+        show_commands: bool = False,
+        turn_reward: float = 0.2,
+    ) -> None:
+        self.difficulty = check_count("difficulty", difficulty, 1, max(LEVELS))
+        self.max_turns = LEVELS[difficulty].turns if max_turns is None else check_count("max_turns", max_turns, 1)
+        self.show_commands = check_switch("show_commands", show_commands)
+        self.turn_reward = check_number("turn_reward", turn_reward)
+        self.tasks = _tasks(check_task_types(task_types) or TASK_TYPES)
+        self._turns_left = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        _, info = super().reset(seed=seed, options=options)
+        self._state, self._goal = generate(self.task.id, self.task.split, self.task["task_type"], self.difficulty)
+        self._admissible = world.admissible(self._state)
+        self._reached: frozenset[str] = frozenset()
+        self._turns_left = self.max_turns
+        text = f"{_RULES}\n{world.survey(self._state)}\nYour task is to: {_wording(self._goal)}."
+        text, offered = offer(text, self._admissible, self.show_commands)
+        return text, info | offered
+
+    def step(self, action: Action) -> Step:
+        if not self._turns_left:
+            raise not_running()
+        chosen = choose(action, self._admissible, functools.partial(world.why_not, self._state))
+        if isinstance(chosen, Refusal):
+            text, error = chosen.text, chosen.error
+        else:
+            (self._state, text), error = world.apply(self._state, self._admissible[chosen]), None
+            self._admissible = world.admissible(self._state)
+        stages = world.subgoals(self._state, self._goal)
+        new = {stage for stage, holds in stages.items() if holds} - self._reached
+        self._reached |= new
+        won = world.is_won(self._state, self._goal)
+        self._turns_left = 0 if won else self._turns_left - 1
+        text, info = offer(text, self._admissible, self.show_commands and self._turns_left > 0)
+        rewards = {"subgoal": self.turn_reward * len(new) / len(stages)}
+        return turn(text, info, error, rewards, won=won, last=not self._turns_left)
+
+    def oracle(self) -> Action:
+        """The planner's move. It uses only what the agent has seen, so its episodes can be imitated."""
+        if not self._turns_left:
+            raise not_running()
+        planned = next_command(self._state, self._goal)
+        return next(text for text, command in self._admissible.items() if command == planned)
+
+    def random_action(self, rng: np.random.Generator) -> Action:
+        return list(self._admissible)[rng.integers(len(self._admissible))]
