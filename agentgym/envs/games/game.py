@@ -1,0 +1,116 @@
+"""What the games share: counting turns, naming rewards, and keeping held-out puzzles out of training."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from agentgym.core.env import Env, Start, Step, not_running
+from agentgym.core.messages import Action, Message, observation_entry
+from agentgym.core.options import check_count, check_number
+from agentgym.core.seeds import derive_fraction, derive_seed
+from agentgym.core.tasks import Split, Task
+
+T = TypeVar("T")
+
+CACHED_PUZZLES = 512
+_HELDOUT_SHARE = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What came of a reply."""
+
+    text: str
+    merit: float = 0.0
+    """The share of `turn_reward` that the move earned."""
+    won: bool = False
+    lost: bool = False
+    error: str | None = None
+
+
+def malformed(advice: str) -> Turn:
+    """The answer to a reply that holds no move. It costs a turn."""
+    return Turn(advice, error="malformed")
+
+
+class Game(Env):
+    """One move a turn, until the game is won, lost or out of turns. Write `_begin` and `_play`."""
+
+    blocking = False
+    replayable = True
+    shared = ("_puzzle",)
+    _merit_name: ClassVar[str]
+
+    def __init__(self, max_turns: int | None, usual_turns: int, turn_reward: float) -> None:
+        self.max_turns = usual_turns if max_turns is None else check_count("max_turns", max_turns, 1)
+        self.turn_reward = check_number("turn_reward", turn_reward)
+        self._turns_left = 0
+
+    def _begin(self) -> str:
+        """Set up `self.task` and return the prompt."""
+        raise NotImplementedError
+
+    def _play(self, reply: str) -> Turn:
+        """Make the reply's move. Its turn is already counted."""
+        raise NotImplementedError
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        _, info = super().reset(seed=seed, options=options)
+        self._turns_left = self.max_turns
+        return self._begin(), info
+
+    def step(self, action: Action) -> Step:
+        if not self._turns_left:
+            raise not_running()
+        reply = Message.from_action(action).text
+        self._turns_left -= 1
+        turn = self._play(reply)
+        earned = self.turn_reward * turn.merit
+        info: dict[str, Any] = {
+            "messages": [observation_entry(Message("user", turn.text, error=turn.error))],
+            "turn_rewards": {self._merit_name: earned},
+        }
+        if turn.won or turn.lost or not self._turns_left:
+            self._turns_left = 0
+            info |= {"outcome_rewards": {"outcome": float(turn.won)}, "success": turn.won}
+        # Running out of turns is a loss by the game's own rules, so it terminates and does not truncate.
+        return turn.text, earned + turn.won, not self._turns_left, False, info
+
+
+class Progress:
+    """Pays for getting nearer to a win than ever before, so a whole episode earns at most 1 and a circle nothing."""
+
+    def __init__(self, distance: int | None) -> None:
+        self._first = self._least = distance or 0
+
+    def reach(self, distance: int | None) -> float:
+        if distance is None or distance >= self._least:
+            return 0.0
+        gained, self._least = self._least - distance, distance
+        return gained / self._first
+
+
+def at_difficulty(difficulty: int, settings: Sequence[T]) -> T:
+    return settings[check_count("difficulty", difficulty, 1, len(settings)) - 1]
+
+
+def split_of(game: str, content: object) -> Split:
+    """The only split in which this content may appear. Its `repr` must be the same in every process."""
+    return "heldout" if derive_fraction(game, repr(content)) < _HELDOUT_SHARE else "train"
+
+
+def task_random(game: str, task: Task) -> random.Random:
+    """A generator that depends on the task alone, so that its puzzle is the same whatever the seed."""
+    return random.Random(derive_seed(game, task.id))
+
+
+def draw_for(game: str, task: Task, draw: Callable[[], T]) -> T:
+    """The first draw that belongs in the task's split.
+
+    Games draw in this way the part of a puzzle that play does not change, such as its walls. No position of a
+    held-out puzzle can then turn up in the middle of a training episode.
+    """
+    while split_of(game, content := draw()) != task.split:
+        pass
+    return content

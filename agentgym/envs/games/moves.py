@@ -1,0 +1,103 @@
+"""Finds the move that a reply commits to, among those that it only talks about."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+_READ_CHARS = 2000  # from the end; this bounds the work of every pattern
+_CONTEXT_CHARS = 60
+
+_FILLER = r"(?:[\s*`\"'$:(\[{]|\\text\w*|\b(?:to|the|a|box|one|step|cell|at|in|with|now|then|just|it)\b)*"
+_VERB = r"(?:mov|go|push|play|choos|pick|open|reveal|plac|put|tr[yi]|throw|head|click|select|fill)\w*"
+_TAGGED = re.compile(r"(?:<(?:answer|action|move)>[^<]*|boxed\s*\{[^}]*)\Z", re.IGNORECASE)
+_STATED = re.compile(
+    rf"(?:\b(?:answer|action|move|choice)\W{{0,3}}(?::|=|\bis\b)|\b(?:I|we|let)(?:['\u2019](?:ll|s|m))?"
+    rf"(?:\s+(?:will|shall|should|must|am|me|need to|have to|going to|now))*\s+{_VERB}){_FILLER}\Z",
+    re.IGNORECASE,
+)
+_DISMISSED = re.compile(
+    rf"(?:\b(?:not|cannot|never|avoid|instead of|rather than|beats?|against|you\s+{_VERB}|if\s+(?:I|we)|or)"
+    rf"|n['\u2019]t)(?:\s+{_VERB})?{_FILLER}\Z",
+    re.IGNORECASE,
+)
+_OPENS_SENTENCE = re.compile(r"(?:\A|[.!?\n])\s*\Z")
+_CLOSES_SENTENCE = re.compile(r"[ \t]*(?:[.!\n]|\Z|,? (?:because|since)\b)")
+
+
+def spoken(reply: str) -> str:
+    """The end of a reply, without its thinking. A thought that was cut short commits to nothing."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0].strip()[-_READ_CHARS:]
+
+
+def committed(mentions: Iterable[re.Match[str]]) -> re.Match[str] | None:
+    """The most firmly stated of the mentions, and the last of equals: models reason first and commit after."""
+    ranked = [(rank, mention.start(), mention) for mention in mentions if (rank := _firmness(mention))]
+    return max(ranked, key=lambda entry: entry[:2])[2] if ranked else None
+
+
+def _firmness(mention: re.Match[str]) -> int:
+    before = mention.string[max(0, mention.start() - _CONTEXT_CHARS) : mention.start()]
+    after = mention.string[mention.end() :]
+    if _TAGGED.search(before):
+        return 3
+    if _DISMISSED.search(before) or re.match(r",? or\b", after):
+        return 0
+    marked = before.endswith(("**", "`", "[")) and after.lstrip(".").startswith(("**", "`", "]"))
+    alone = _OPENS_SENTENCE.search(before) and _CLOSES_SENTENCE.match(after)
+    return 2 if marked or alone or _STATED.search(before) else 1
+
+
+def word_pattern(words: Sequence[str]) -> re.Pattern[str]:
+    """Matches one of the words, or a plan of several, whose first is then the move."""
+    word = rf"(?<![a-z])(?<!all )(?<!'s )(?<!moves )(?<!turns )(?a:({'|'.join(words)}))(?:wards?)?(?![a-z])"
+    return re.compile(rf"{word}(?:(?:[ ,|>\u2192-]|then|and){{1,12}}{word})*", re.IGNORECASE)
+
+
+def read_word(reply: str, pattern: re.Pattern[str]) -> str | None:
+    mention = committed(pattern.finditer(spoken(reply)))
+    return mention[1].lower() if mention else None
+
+
+def _number(name: str) -> str:
+    return rf"(?<![0-9])(?P<{name}>[0-9]{{1,3}})(?![0-9]|\.[0-9])"
+
+
+_ROW = r"(?<![a-z])r(?:ow)?[\"\s:=]{0,4}"
+_COLUMN = r"(?<![a-z])c(?:ol(?:umn)?)?[\"\s:=]{0,4}"
+_AND = r"[\s,;\"]{0,4}(?:and )?"
+_CELL = (
+    rf"(?:{_ROW}{_number('row')}{_AND}{_COLUMN}{_number('column')}"
+    rf"|{_COLUMN}{_number('column_first')}{_AND}{_ROW}{_number('row_second')}"
+    rf"|\(?(?<![\w-]){_number('bare_row')}[ ,]{{1,3}}{_number('bare_column')}\)?)"
+)
+_BECOMES = r"(?:[ ,:=*\"\]>\u2192-]|\b(?:is|be|must|should|with|to|gets|the|a|value|digit|number)\b){1,16}"
+_CELLS = re.compile(_CELL, re.IGNORECASE)
+_ENTRIES = re.compile(
+    rf"(?:{_number('digit_first')}\*{{0,2}} (?:goes )?(?:in|into|at) (?:cell |position )?[*\[]{{0,2}})?{_CELL}"
+    rf"(?(digit_first)|{_BECOMES}{_number('digit')})",
+    re.IGNORECASE,
+)
+_FLAGGED = re.compile(rf"\b(?:flag|mark|mine)\w*{_FILLER}\Z", re.IGNORECASE)
+_CALLED_A_MINE = re.compile(r"[*\]]* (?:is|must be|has|holds) a mine", re.IGNORECASE)
+
+
+def _row_and_column(mention: re.Match[str]) -> tuple[int, int]:
+    row = mention["row"] or mention["row_second"] or mention["bare_row"]
+    return int(row), int(mention["column"] or mention["column_first"] or mention["bare_column"])
+
+
+def read_cell(reply: str) -> tuple[int, int] | None:
+    """The row and column to open, from "r3c4", "row 3, column 4" or "3 4". A cell called a mine is not one."""
+    text = spoken(reply)
+    mention = committed(
+        cell
+        for cell in _CELLS.finditer(text)
+        if not _FLAGGED.search(text, max(0, cell.start() - _CONTEXT_CHARS), cell.start())
+        and not _CALLED_A_MINE.match(text, cell.end())
+    )
+    return _row_and_column(mention) if mention else None
+
+
+def read_entry(reply: str) -> tuple[int, int, int] | None:
+    """A row, a column and a digit, from "r3c4=7", "3 4 7" or "7 in row 3, column 4"."""
+    mention = committed(_ENTRIES.finditer(spoken(reply)))
+    return (*_row_and_column(mention), int(mention["digit"] or mention["digit_first"])) if mention else None
