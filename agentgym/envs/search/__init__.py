@@ -1,0 +1,1 @@
+"""`Search-v0`: questions that are answered by searching a corpus."""

@@ -1,0 +1,133 @@
+"""`Search-v0`."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from agentgym.core.env import Env
+from agentgym.core.errors import ConfigError, suggest
+from agentgym.core.messages import Message
+from agentgym.core.observations import MIN_OBSERVATION_CHARS
+from agentgym.core.options import check_count, check_number, check_seconds
+from agentgym.core.tasks import Data
+from agentgym.envs.search.library import index_of, library_of, made_up_library
+from agentgym.envs.search.metrics import METRICS
+from agentgym.envs.search.research import Rules
+from agentgym.envs.search.search_r1 import SearchR1
+from agentgym.envs.search.tags import FormatReward
+from agentgym.envs.search.tool_calls import ToolSearch, worked_example
+from agentgym.envs.search.world import MAX_HOPS
+
+_MAX_HITS = 100
+_SEARCHES = 4  # Search-R1's default
+
+
+def search(
+    data: Data | None = None,
+    *,
+    heldout: float | Data | None = None,
+    prompt_field: str | None = None,
+    corpus: str | os.PathLike[str] | None = None,
+    server: str | None = None,
+    server_timeout: float = 60.0,
+    difficulty: int | None = None,
+    protocol: str = "tools",
+    metric: str = "exact_match",
+    format_reward: bool | Mapping[str, float] = False,
+    evidence_reward: float | None = None,
+    top_k: int = 3,
+    distractors: int = 0,
+    distractor_corpus: str | os.PathLike[str] | None = None,
+    max_turns: int | None = None,
+    max_observation_chars: int = 2000,
+    system_prompt: str | None = None,
+    examples: Sequence[Message | Mapping[str, Any]] | None = None,
+) -> Env:
+    """Answer a question by searching.
+
+    Args:
+        data: HotpotQA, MuSiQue, or rows with `question`, `answer` and perhaps `evidence`. Without it, a made-up world.
+        heldout: The share of questions to hold out, or a second file of them.
+        prompt_field: The column that holds the question, if not `question` or `prompt`.
+        corpus: A file of documents to search, in place of the paragraphs that come with the questions.
+        server: The URL of a Search-R1 retrieval server to ask instead.
+        server_timeout: Seconds to wait for it in each try.
+        difficulty: Pages on the way to an answer in the made-up world, from 1 to 5. By default 2.
+        protocol: "tools", or "search-r1" for tags in plain text.
+        metric: The outcome reward: "exact_match", "f1" or "substring". Success is always an exact match.
+        format_reward: Search-R1's: true, or a table of `structure`, `final` and `retrieval`.
+        evidence_reward: Shared among a question's pieces of evidence. By default 0.2, and 0 for "search-r1".
+        top_k: Documents that a search returns.
+        distractors: Further documents mixed into every result.
+        distractor_corpus: A file to take those from, best matches first. Without it they are drawn at random.
+        max_turns: By default enough for four searches, or one to spare in the made-up world, and the answer.
+            As in Search-R1's code, "search-r1" allows one more turn than this, for the answer.
+        max_observation_chars: The longest documents lose their ends to fit.
+        system_prompt: Replaces the instructions.
+        examples: Worked turns shown before the task. The made-up world has one by default for "tools".
+    """
+    uses_tools = _check_choice("protocol", protocol, ("tools", "search-r1")) == "tools"
+    score = METRICS[_check_choice("metric", metric, METRICS)]
+    weights = _format_reward(format_reward)
+    if weights and (uses_tools or metric != "exact_match"):
+        raise ConfigError('format_reward is for protocol="search-r1" with metric="exact_match". Set both.')
+    check_count("top_k", top_k, 1, _MAX_HITS)
+    check_count("distractors", distractors, 0, _MAX_HITS)
+    check_count("max_observation_chars", max_observation_chars, MIN_OBSERVATION_CHARS)
+    if evidence_reward is None:
+        evidence_reward = 0.2 if uses_tools else 0.0
+    check_number("evidence_reward", evidence_reward)
+    if distractor_corpus is not None and not distractors:
+        raise ConfigError("distractor_corpus has no effect alone. Say how many to show, such as distractors=1.")
+
+    hops = 0
+    if data is None:
+        for_data = {"heldout": heldout, "prompt_field": prompt_field, "corpus": corpus, "server": server}
+        for name, value in for_data.items():
+            if value is not None:
+                raise ConfigError(f'{name} goes with a file of questions. Pass data="questions.jsonl" too.')
+        hops = check_count("difficulty", 2 if difficulty is None else difficulty, 1, MAX_HOPS)
+        library = made_up_library(hops)
+        examples = worked_example(hops) if examples is None and uses_tools else examples
+    elif difficulty is not None:
+        raise ConfigError("difficulty is for the made-up world. Leave out either it or data.")
+    elif corpus is not None and server is not None:
+        raise ConfigError("A server has its own corpus. Leave out either corpus or server.")
+    elif (seconds := check_seconds("server_timeout", server_timeout)) is None:
+        raise ConfigError("server_timeout must be a number of seconds, or a server that hangs would go unnoticed.")
+    else:
+        library = library_of(data, heldout, prompt_field, corpus, None if server is None else (str(server), seconds))
+
+    distractor_index = None if distractor_corpus is None else index_of("distractor_corpus", distractor_corpus)
+    if distractors and not (distractor_index or library.documents):
+        raise ConfigError("Distractors cannot be drawn from a server. Pass a file of them as distractor_corpus.")
+    if max_turns is None:
+        max_turns = (hops + 1 if hops else _SEARCHES) + uses_tools
+    if check_count("max_turns", max_turns, 1) < hops + uses_tools:
+        raise ConfigError(f"difficulty={hops} needs max_turns={hops + uses_tools} or more, and it is {max_turns}.")
+    rules = Rules(library, top_k, evidence_reward, distractors, distractor_index)
+    options: dict[str, Any] = {
+        "max_turns": max_turns,
+        "max_observation_chars": max_observation_chars,
+        "system_prompt": system_prompt,
+        "examples": examples,
+    }
+    return ToolSearch(rules, score, **options) if uses_tools else SearchR1(rules, score, weights, **options)
+
+
+def _check_choice(name: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise ConfigError(f'There is no {name} "{value}". {suggest(str(value), known)}')
+    return value
+
+
+def _format_reward(option: object) -> FormatReward | None:
+    if isinstance(option, bool):
+        return FormatReward() if option else None
+    if not isinstance(option, Mapping):
+        raise ConfigError(f"format_reward={option!r}: give true, false, or a table such as {{structure = 0.2}}.")
+    known = [field.name for field in dataclasses.fields(FormatReward)]
+    for name, value in option.items():
+        check_number(f"format_reward.{_check_choice('format_reward weight', name, known)}", value)
+    return FormatReward(**option)

@@ -1,0 +1,100 @@
+"""A BM25 index in this process, and its cache on disk."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agentgym.core.concurrency import in_thread
+from agentgym.core.errors import ConfigError, describe, require_extra
+from agentgym.envs.search.documents import Document
+
+_log = logging.getLogger("agentgym")
+
+_FORMAT = 1
+_ARRAYS = ("data", "indices", "indptr")  # bm25s's sparse matrix of scores, with a column for each word
+_INLINE_DOCUMENTS = 20_000  # above this a search would hold up the other episodes, so it gets a thread
+
+
+class Index:
+    """Read-only once made, so that all episodes and threads can share it."""
+
+    def __init__(self, documents: Sequence[Document], *, cached: bool = True) -> None:
+        require_extra("search", "Searching a corpus", "bm25s")
+        import bm25s
+
+        self.documents = documents
+        self._tokenize, self._bm25 = bm25s.tokenize, bm25s.BM25()
+        path = _cache_path(documents, bm25s.__version__) if cached else None
+        if path is None or not self._load(path):
+            self._build()
+            if path is not None:
+                self._save(path)
+
+    def search(self, query: str, count: int) -> list[Document]:
+        """The best documents that share a word with the query. Of equals, the earlier in the corpus wins."""
+        [words] = self._tokenize([query], return_ids=False, show_progress=False)
+        if not (ids := self._bm25.get_tokens_ids(words)):
+            return []
+        # Not bm25s's retrieve(), whose order among equal scores is unspecified.
+        scores = self._bm25.get_scores_from_ids(ids)
+        hits = np.flatnonzero(scores > 0)
+        if len(hits) > count:
+            hits = hits[scores[hits] >= np.partition(scores[hits], -count)[-count]]
+        return [self.documents[hit] for hit in hits[np.argsort(-scores[hits], kind="stable")[:count]]]
+
+    async def retrieve(self, query: str, count: int) -> list[Document]:
+        if len(self.documents) <= _INLINE_DOCUMENTS:
+            return self.search(query, count)
+        return await in_thread(self.search, query, count)
+
+    def _build(self) -> None:
+        words = self._tokenize([document.contents for document in self.documents], show_progress=False)
+        if not words.vocab:
+            raise ConfigError("The corpus has no word of two or more letters to search for. Check its text field.")
+        self._bm25.index(words, create_empty_token=False, show_progress=False)
+
+    def _load(self, path: Path) -> bool:
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+                if stored.zip.testzip() is not None or stored["key"].item() != path.stem:
+                    raise ValueError("its checksum or key is wrong")
+                scores = {name: stored[name] for name in _ARRAYS}
+                words = stored["words"].tobytes().decode().split("\n")
+        except Exception as error:  # damage can surface as almost anything from zipfile or numpy
+            _log.debug("No index was read from %s: %s", path, describe(error))
+            return False
+        self._bm25.scores = scores | {"num_docs": len(self.documents)}
+        self._bm25.vocab_dict = {word: id for id, word in enumerate(words)}
+        self._bm25.nonoccurrence_array = None
+        return True
+
+    def _save(self, path: Path) -> None:
+        """As one file, where bm25s's own format is five: it is replaced in one step, and has checksums."""
+        vocabulary = self._bm25.vocab_dict
+        arrays: dict[str, Any] = {name: self._bm25.scores[name] for name in _ARRAYS}
+        arrays["words"] = np.frombuffer("\n".join(sorted(vocabulary, key=vocabulary.get)).encode(), np.uint8)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                np.savez(written := Path(scratch, path.name), key=path.stem, **arrays)
+                written.replace(path)
+        except OSError as error:
+            _log.warning("The search index is not cached (%s). Set AGENTGYM_CACHE to a writable folder.", error)
+
+
+def _cache_path(documents: Sequence[Document], version: str) -> Path | None:
+    digest = hashlib.sha256(f"{_FORMAT} {version}".encode())
+    for document in documents:
+        digest.update(f"\n{len(document.contents)} {document.contents}".encode())
+    with contextlib.suppress(RuntimeError):  # a user with no home folder
+        shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "agentgym")
+        folder = Path(os.environ.get("AGENTGYM_CACHE") or shared).expanduser()
+        return folder / "search" / f"{digest.hexdigest()[:32]}.npz"
+    return None

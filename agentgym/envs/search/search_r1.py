@@ -1,0 +1,95 @@
+"""Searching in Search-R1's text protocol."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from agentgym.core.env import Env, Info, Start, Step, not_running
+from agentgym.core.messages import Action, Message, observation_entry
+from agentgym.envs.search import tags
+from agentgym.envs.search.metrics import Metric, exact_match
+from agentgym.envs.search.research import Research, Rules
+
+_REMINDER = "No action found. Write <search>your query</search> to search, or <answer>your answer</answer> to finish."
+
+
+class SearchR1(Env):
+    """`max_turns` turns may search. One more follows, in which only an answer counts."""
+
+    system_prompt = (
+        "Answer the question. Begin each reply by reasoning inside <think> and </think>. To look something up, "
+        "write <search>your query</search>; the results come back inside <information> and </information>. "
+        "When you know the answer, write it in as few words as possible, like this: <answer>Oslo</answer>"
+    )
+    blocking = False
+    replayable = True
+    reads_reasoning = True  # the format reward asks for a think block
+
+    def __init__(
+        self,
+        rules: Rules,
+        metric: Metric,
+        format_reward: tags.FormatReward | None,
+        *,
+        max_turns: int,
+        max_observation_chars: int,
+        system_prompt: str | None,
+        examples: Sequence[Message | Mapping[str, Any]] | None,
+    ) -> None:
+        self.tasks, self._rules, self._metric, self._format_reward = rules.library.tasks, rules, metric, format_reward
+        self.max_turns, self.max_observation_chars = max_turns, max_observation_chars
+        self.examples = tuple(map(Message.from_dict, examples or ()))
+        if system_prompt is not None:
+            self.system_prompt = system_prompt
+        self._turns_left = 0
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        start = await super().areset(seed=seed, options=options)
+        self._research = Research(self._rules, self.task)
+        self._turns_left = self.max_turns + 1
+        self._answer: str | None = None
+        self._response = ""  # all that follows the prompt, less the tags that the agent is not to answer for
+        return start
+
+    async def astep(self, action: Action) -> Step:
+        message = Message.from_action(action)
+        if not self._turns_left:
+            raise not_running()
+        left, self._turns_left = self._turns_left - 1, 0  # stays 0 if this step fails half-way
+        reply = tags.read_reply((f"<think>{message.reasoning}</think>" if message.reasoning else "") + message.text)
+        self._response += reply.kept
+        if (answer := tags.last_answer(reply.kept)) is not None:
+            self._answer = answer
+        if reply.action == "answer" or not left:
+            return self._ending(answered=reply.action == "answer")
+        if reply.action == "search":
+            hits, reward = await self._research.search(reply.argument, self.np_random)
+            listed = tags.list_hits(hits, self.max_observation_chars)
+            observation = Message("user", tags.information(listed))
+            self._response += tags.information(tags.without_tags(listed))
+        else:
+            observation, reward = Message("user", _REMINDER, error="malformed"), 0.0
+            self._response += tags.without_tags(_REMINDER)
+        self._turns_left = left
+        info = {"messages": [observation_entry(observation)], "turn_rewards": {"evidence": reward}}
+        return observation.content, reward, False, False, info
+
+    def _ending(self, *, answered: bool) -> Step:
+        answer, accepted = self._answer, self.task["answers"]
+        if self._format_reward is not None:
+            outcome = self._format_reward(self._response, answer, accepted)
+        else:
+            outcome = 0.0 if answer is None else self._metric(answer, accepted)
+        success = answer is not None and bool(exact_match(answer, accepted))
+        info: Info = {"messages": [], "turn_rewards": {}, "outcome_rewards": {"outcome": outcome}, "success": success}
+        return "", outcome, answered, not answered, info
+
+    def oracle(self) -> Action:
+        if self._turns_left > 1 and (query := self._research.next_query()):
+            return f"<think>I need to look this up.</think>\n<search>{tags.without_tags(query)}</search>"
+        return f"<think>I have what I need.</think>\n<answer>{self.task['answers'][0]}</answer>"
+
+    def random_action(self, rng: np.random.Generator) -> Action:
+        searches, text = self._rules.random_move(rng)
+        return f"<search>{text}</search>" if searches else f"<answer>{text}</answer>"
