@@ -2,16 +2,18 @@
 
 import functools
 import re
-from typing import Any
 
 import numpy as np
 
-from agentgym.core.env import Env, Start, Step, not_running
-from agentgym.core.messages import Action, Message, observation_entry
-from agentgym.core.options import check_count, check_number
+from agentgym.core.errors import ConfigError
+from agentgym.core.messages import Action
+from agentgym.core.options import check_count
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tasks import Task, Tasks
+from agentgym.envs.games.game import Game, Turn, at_difficulty, malformed
 
+_USUAL_HIGH = 20
+_HIGHS = (7, _USUAL_HIGH, 100, 1000, 10_000)
 _MAX_HIGH = 100_000
 _NUMBER = r"(?<![\w.])-?\d{1,3}(?:,\d{3})+(?!\d)|(?<![\w.])-?\d+(?:\.\d+)?"
 _STATED = re.compile(rf"(?:boxed\{{|\[|\*\*|<answer>|guess(?:\s+is)?)[\s:(=]*({_NUMBER})", re.IGNORECASE)
@@ -32,56 +34,51 @@ def read_guess(text: str) -> int | None:
     return int(digits) if re.fullmatch(r"-?\d{1,12}", digits) else None
 
 
-class GuessNumber(Env):
+class GuessNumber(Game):
     """Find a number from 1 to `high`.
 
     Args:
         high: The largest number, at most 100,000.
         max_turns: By default as many as halving the range needs.
         turn_reward: What a guess earns for ruling out half of the numbers left; less in proportion.
+        difficulty: From 1 to 5, in place of `high`: 7, 20, 100, 1,000 or 10,000.
     """
 
-    blocking = False
-    replayable = True
+    _merit_name = "halving"
 
-    def __init__(self, high: int = 20, max_turns: int | None = None, turn_reward: float = 0.1) -> None:
+    def __init__(
+        self,
+        high: int = _USUAL_HIGH,
+        max_turns: int | None = None,
+        turn_reward: float = 0.1,
+        *,
+        difficulty: int | None = None,
+    ) -> None:
+        if difficulty is not None:
+            if high != _USUAL_HIGH:
+                raise ConfigError(f"difficulty={difficulty!r} and high={high!r} both set the range. Give only one.")
+            high = at_difficulty(difficulty, _HIGHS)
         self.high = check_count("high", high, 2, _MAX_HIGH)
-        self.max_turns = high.bit_length() if max_turns is None else check_count("max_turns", max_turns, 1)
-        self.turn_reward = check_number("turn_reward", turn_reward)
+        super().__init__(max_turns, high.bit_length(), turn_reward)
         self.tasks = _tasks(high)
-        self._turns_left = 0
         self._possible = range(1, high + 1)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
-        _, info = super().reset(seed=seed, options=options)
-        self._turns_left, self._possible = self.max_turns, range(1, self.high + 1)
+    def _begin(self) -> str:
+        self._possible = range(1, self.high + 1)
         return (
             f"I am thinking of a whole number from 1 to {self.high}. You have {self.max_turns} guesses, and after "
             "each I will say whether my number is higher or lower. Reply with one number."
-        ), info
+        )
 
-    def step(self, action: Action) -> Step:
-        if not self._turns_left:
-            raise not_running()
-        guess, secret = read_guess(Message.from_action(action).text), self.task["answer"]
-        self._turns_left -= 1
-        gain, error = 0.0, None
+    def _play(self, reply: str) -> Turn:
+        guess, secret = read_guess(reply), self.task["answer"]
         if guess is None or not 1 <= guess <= self.high:
-            text, error = f"Reply with one whole number from 1 to {self.high}.", "malformed"
-        else:
-            gain = self._gain(guess)
-            text = "Correct." if guess == secret else f"{'Higher' if guess < secret else 'Lower'} than {guess}."
-            self._narrow(guess, secret)
-        won = guess == secret
-        info: dict[str, Any] = {
-            "messages": [observation_entry(Message("user", text, error=error))],
-            "turn_rewards": {"halving": 0.0 if won else self.turn_reward * gain},
-        }
-        if won or not self._turns_left:
-            self._turns_left = 0
-            info |= {"outcome_rewards": {"outcome": float(won)}, "success": won}
-        # Running out of guesses is a loss by the game's own rules, so it terminates and does not truncate.
-        return text, info["turn_rewards"]["halving"] + won, not self._turns_left, False, info
+            return malformed(f"Reply with one whole number from 1 to {self.high}.")
+        if guess == secret:
+            return Turn("Correct.", won=True)
+        gain = self._gain(guess)
+        self._narrow(guess, secret)
+        return Turn(f"{'Higher' if guess < secret else 'Lower'} than {guess}.", gain)
 
     def _gain(self, guess: int) -> float:
         """How many numbers the guess is sure to rule out, as a share of what the best guess would."""

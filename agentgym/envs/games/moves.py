@@ -64,16 +64,19 @@ def _number(name: str) -> str:
 _ROW = r"(?<![a-z])r(?:ow)?[\"\s:=]{0,4}"
 _COLUMN = r"(?<![a-z])c(?:ol(?:umn)?)?[\"\s:=]{0,4}"
 _AND = r"[\s,;\"]{0,4}(?:and )?"
+# Bare numbers are a move only if they are not part of a longer list, such as a row of the board.
+_NO_LIST_BEFORE = r"(?<![\w-])(?<![0-9][ ,.])(?<![0-9], )"
+_NO_LIST_AFTER = r"(?(bare_row)(?!,? ?[0-9]))"
 _CELL = (
     rf"(?:{_ROW}{_number('row')}{_AND}{_COLUMN}{_number('column')}"
     rf"|{_COLUMN}{_number('column_first')}{_AND}{_ROW}{_number('row_second')}"
-    rf"|\(?(?<![\w-]){_number('bare_row')}[ ,]{{1,3}}{_number('bare_column')}\)?)"
+    rf"|\(?{_NO_LIST_BEFORE}{_number('bare_row')}[ ,]{{1,3}}{_number('bare_column')}\)?)"
 )
 _BECOMES = r"(?:[ ,:=*\"\]>\u2192-]|\b(?:is|be|must|should|with|to|gets|the|a|value|digit|number)\b){1,16}"
-_CELLS = re.compile(_CELL, re.IGNORECASE)
+_CELLS = re.compile(_CELL + _NO_LIST_AFTER, re.IGNORECASE)
 _ENTRIES = re.compile(
     rf"(?:{_number('digit_first')}\*{{0,2}} (?:goes )?(?:in|into|at) (?:cell |position )?[*\[]{{0,2}})?{_CELL}"
-    rf"(?(digit_first)|{_BECOMES}{_number('digit')})",
+    rf"(?(digit_first)|{_BECOMES}{_number('digit')}){_NO_LIST_AFTER}",
     re.IGNORECASE,
 )
 _FLAGGED = re.compile(rf"\b(?:flag|mark|mine)\w*{_FILLER}\Z", re.IGNORECASE)

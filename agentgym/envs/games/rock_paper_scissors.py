@@ -1,0 +1,111 @@
+"""Find the pattern in an opponent's play, and beat it."""
+
+import functools
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from agentgym.core.messages import Action
+from agentgym.core.tasks import Task
+from agentgym.envs.games.game import CACHED_PUZZLES, Game, Turn, at_difficulty, draw_for, malformed, task_random
+from agentgym.envs.games.moves import read_word, word_pattern
+
+_MOVES = ("rock", "paper", "scissors")  # each beats the one before
+_MOVE = word_pattern(_MOVES)
+_ASK = "Reply with one move: rock, paper or scissors."
+_ROUNDS_PER_CUE = 4
+
+_Round: TypeAlias = tuple[int, int]  # the agent's move, then the opponent's
+
+
+class _Opponent(NamedTuple):
+    """A kind of opponent. Its pattern is a fixed move for each of its cues."""
+
+    habit: str
+    period: int = 0
+    recalls: int = 0
+    """How many of the last round's two moves make the cue, if it has no period."""
+
+    @property
+    def cues(self) -> int:
+        return self.period or 1 + int(len(_MOVES) ** self.recalls)
+
+    def cue(self, played: tuple[_Round, ...]) -> int:
+        if self.period:
+            return len(played) % self.period
+        if not played:
+            return self.cues - 1
+        yours, mine = played[-1]
+        return yours if self.recalls == 1 else yours * len(_MOVES) + mine
+
+
+_OPPONENTS = (
+    _Opponent("I repeat a sequence of 3 moves.", period=3),
+    _Opponent("I repeat a sequence of 5 moves.", period=5),
+    _Opponent("My move depends only on your last move.", recalls=1),
+    _Opponent("My move depends only on your last move and mine.", recalls=2),
+)
+
+
+@functools.lru_cache(CACHED_PUZZLES)
+def _pattern(task: Task, opponent: _Opponent) -> tuple[int, ...]:
+    """The split ignores where a sequence starts, and how a replying opponent opens."""
+    rng, length = task_random("RockPaperScissors", task), opponent.period or opponent.cues - 1
+
+    def rotations(moves: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [moves[start:] + moves[:start] for start in range(length)]
+
+    def varied() -> tuple[int, ...]:
+        while True:
+            moves = tuple(rng.choices(range(len(_MOVES)), k=length))
+            if 3 * max(map(moves.count, moves)) <= 2 * length:  # or one move, repeated, would beat a sequence
+                return min(rotations(moves)) if opponent.period else moves
+
+    moves = draw_for("RockPaperScissors", task, varied)
+    return rng.choice(rotations(moves)) if opponent.period else (*moves, rng.randrange(len(_MOVES)))
+
+
+class RockPaperScissors(Game):
+    """Win three rounds in four. The prompt gives the kind of pattern, and that many wins can then be forced.
+
+    Args:
+        difficulty: The opponent repeats 3 moves (1) or 5 (2), or replies to your last move (3) or to both (4).
+        turn_reward: What the wins earn together, if earlier rounds showed the opponent's move. Luck earns nothing.
+    """
+
+    _merit_name = "predicted"
+
+    def __init__(self, difficulty: int = 1, *, turn_reward: float = 0.2) -> None:
+        self._opponent = at_difficulty(difficulty, _OPPONENTS)
+        super().__init__(None, _ROUNDS_PER_CUE * self._opponent.cues, turn_reward)
+        self._needed = self.max_turns - self._opponent.cues  # each cue is new only once
+
+    def _begin(self) -> str:
+        self._puzzle = _pattern(self.task, self._opponent)
+        self._played: tuple[_Round, ...] = ()
+        self._seen: dict[int, int] = {}
+        self._wins = 0
+        return f"Win {self._needed} of {self.max_turns} rounds of rock, paper, scissors. {self._opponent.habit} {_ASK}"
+
+    def _play(self, reply: str) -> Turn:
+        if (word := read_word(reply, _MOVE)) is None:
+            return malformed(_ASK)
+        cue = self._opponent.cue(self._played)
+        yours, mine, foreseeable = _MOVES.index(word), self._puzzle[cue], cue in self._seen
+        self._played += ((yours, mine),)
+        self._seen[cue] = mine
+        verdict = ("Draw", "You win", "You lose")[(yours - mine) % len(_MOVES)]
+        self._wins += (beaten := verdict == "You win")
+        return Turn(
+            f"I played {_MOVES[mine]}. {verdict}.",
+            (beaten and foreseeable) / self._needed,
+            won=self._wins == self._needed,
+            lost=self._wins + self._turns_left < self._needed,
+        )
+
+    def oracle(self) -> Action:
+        """Beats what the opponent played when it last had this cue. It does not see the pattern."""
+        return _MOVES[(self._seen.get(self._opponent.cue(self._played), -1) + 1) % len(_MOVES)]
+
+    def random_action(self, rng: np.random.Generator) -> Action:
+        return _MOVES[rng.integers(len(_MOVES))]
