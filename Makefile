@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint format
+.PHONY: demo test test-slow test-alfworld lint format
 
 demo: .venv/.train
 	$(BIN)/agentgym train quickstart $(ARGS)
@@ -11,6 +11,10 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# ALFWorld compiles a planner for minutes, so it has an environment of its own. Needs AGENTGYM_DATA.
+test-alfworld: .venv-alfworld/.installed
+	.venv-alfworld/bin/python -m pytest -m alfworld tests/test_alfworld.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -28,4 +32,10 @@ $(BIN)/pip:
 # One stamp for each extra, so that the demo installs no more than it needs.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+.venv-alfworld/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-alfworld
+	.venv-alfworld/bin/pip install --quiet --constraint constraints.txt --editable '.[alfworld]' \
+		hypothesis psutil pytest pytest-asyncio
 	touch $@

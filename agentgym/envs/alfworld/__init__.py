@@ -1,0 +1,1 @@
+"""The real ALFWorld games, played through the `alfworld` package."""

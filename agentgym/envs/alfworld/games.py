@@ -1,0 +1,114 @@
+"""Finds ALFWorld's games on disk, and reads from each the commands that it understands."""
+
+import functools
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from agentgym.core.errors import ConfigError
+from agentgym.core.tasks import Task, Tasks
+
+_GAME_FILE = "game.tw-pddl"
+_PARTS = ("pddl_domain", "grammar", "pddl_problem")
+_SPLIT_FOLDERS = ("train", "valid_unseen", "valid_seen", "valid_train")
+_TASK_TYPES = {
+    "pick_and_place_simple": "pick",
+    "look_at_obj_in_light": "look",
+    "pick_clean_then_place_in_recep": "clean",
+    "pick_heat_then_place_in_recep": "heat",
+    "pick_cool_then_place_in_recep": "cool",
+    "pick_two_obj_and_place": "pick2",
+}
+_REMEDY = "Run alfworld-download, or give the folder that holds the games as data."
+
+
+def find_games(data: str | os.PathLike[str] | None, task_types: tuple[str, ...] | None = None) -> Tasks:
+    """A task for each solvable game at or below `data`. A folder is read once in a process."""
+    return _of_types(_locate(data), task_types)
+
+
+def _locate(data: str | os.PathLike[str] | None) -> Path:
+    if not isinstance(data, str | os.PathLike | None):
+        raise ConfigError(f"data must be the path of a folder of ALFWorld's games, not {type(data).__name__}.")
+    path = Path("alfworld" if data is None else data).expanduser()
+    candidates = [] if data is None else [path]
+    if base := os.environ.get("AGENTGYM_DATA"):
+        candidates.append(base / path)
+    if data is None:
+        candidates.append(Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser())
+    for candidate in candidates:
+        if candidate.exists():
+            return candidate.resolve()
+    raise ConfigError(f"{' and '.join(map(str, dict.fromkeys(candidates)))}: no such folder. {_REMEDY}")
+
+
+@functools.lru_cache(maxsize=32)
+def _of_types(root: Path, task_types: tuple[str, ...] | None) -> Tasks:
+    tasks = Tasks(task for task in _scan(root) if task_types is None or task["task_type"] in task_types)
+    if not tasks:
+        raise ConfigError(f"{root}: no game is of the types {', '.join(task_types or ())}. Change task_types.")
+    return tasks
+
+
+@functools.lru_cache(maxsize=8)
+def _scan(root: Path) -> list[Task]:
+    walk = os.walk(root, followlinks=True)
+    paths = [root] if root.is_file() else sorted(Path(at, _GAME_FILE) for at, _, files in walk if _GAME_FILE in files)
+    by_folder: dict[str, list[Path]] = {folder: [] for folder in ("", *_SPLIT_FOLDERS)}
+    for path in filter(_is_playable, paths):
+        folder = path.parent.parent.parent.name
+        by_folder[folder if folder in by_folder else ""].append(path)
+    if not any(by_folder.values()):
+        raise ConfigError(f"{root}: holds no solvable {_GAME_FILE} ({len(paths)} found). {_REMEDY}")
+    training = {"", "train"}
+    if not by_folder["train"] and not by_folder[""] and by_folder["valid_unseen"]:
+        training = {"valid_seen"}  # its rooms are not those of valid_unseen
+    if any(by_folder[folder] for folder in by_folder if folder != "valid_train"):
+        del by_folder["valid_train"]  # ALFWorld neither trains nor reports on it
+    tasks: dict[str, Task] = {}
+    for folder, games in by_folder.items():
+        for path in games:
+            name = "/".join(path.parent.parts[-3:])
+            if name in tasks:
+                raise ConfigError(f"{path}: this game is also at {tasks[name]['game']}. Give one copy as data.")
+            task_type = _TASK_TYPES.get(path.parent.parent.name.partition("-")[0], "other")
+            fields = {"game": str(path), "task_type": task_type}
+            tasks[name] = Task(name, fields=fields, split="train" if folder in training else "heldout")
+    return list(tasks.values())
+
+
+def _is_playable(path: Path) -> bool:
+    """ALFWorld's own rule: it supports neither movable receptacles nor slicing."""
+    return not re.search("movable|Sliced", path.parent.parent.name) and read_game(path).get("solvable") is True
+
+
+def read_game(path: str | Path) -> dict[str, Any]:
+    try:
+        game = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: cannot be read as JSON ({error}). Download it again, or remove it.") from None
+    if not isinstance(game, dict) or (game.get("solvable") and not all(isinstance(game.get(p), str) for p in _PARTS)):
+        raise ConfigError(f"{path}: a game is an object with {', '.join(_PARTS)}. Download it again, or remove it.")
+    return game
+
+
+@functools.lru_cache(maxsize=4096)
+def command_forms(path: str | Path) -> tuple[str, ...]:
+    """The game's commands, such as "open PLACE". Releases word them differently, and each game embeds its own."""
+    game = read_game(path)
+    # The grammar also words actions that the domain has commented out.
+    defined = re.findall(r"\(:action\s+(\w+)", re.sub(r";.*", "", game["pddl_domain"]).lower())
+    forms = [
+        re.sub(r"\[\{(\w+).*?\}\]|\{(\w+)\}", _placeholder, template)
+        for action, template in re.findall(r'action\s+(\w+)\s*\{\s*template\s*::\s*"([^"]*)"', game["grammar"])
+        if action.lower() in defined
+    ]
+    if not forms:
+        raise ConfigError(f"{path}: its grammar words none of its domain's actions. Download it again, or remove it.")
+    return tuple(dict.fromkeys(forms))
+
+
+def _placeholder(match: re.Match[str]) -> str:
+    return "PLACE" if (match[1] or match[2]) == "r" else "THING"
