@@ -1,4 +1,4 @@
-"""The contract over every environment, and the ways of naming, wrapping and checking one."""
+"""Lookup and GuessNumber, and the ways of naming, wrapping and checking an environment."""
 
 import asyncio
 import random
@@ -6,58 +6,12 @@ import sys
 import threading
 
 import gymnasium
-import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env
-from hypothesis import given
-from hypothesis import strategies as st
 
 import agentgym
 from agentgym import ConfigError, ForkError, ToolCall
 from agentgym.core import registry
 from agentgym.envs.games.guess_number import read_guess
-
-BUILT_IN = [env["id"] for env in agentgym.list_envs() if not env["needs"]]
-every_env = pytest.mark.parametrize("id", BUILT_IN)
-
-
-@every_env
-def test_passes_our_check_and_gymnasium_s(id):
-    report = agentgym.check(id)
-    assert [finding.status for finding in report.findings] == ["passed"] * 5, str(report)
-    check_env(agentgym.make(id))
-
-
-@every_env
-def test_gymnasium_makes_it_and_fork_keeps_the_wrappers(id):
-    env = gymnasium.wrappers.TransformReward(gymnasium.make(f"agentgym/{id}", max_episode_steps=2), lambda r: r + 10)
-    env.reset(seed=1)
-    action = ToolCall("lookup", {"name": "x"})
-    env.step(action)
-    twin = agentgym.fork(env)
-    assert twin.unwrapped is not env.unwrapped
-    assert twin.step(action)[1:4] == env.step(action)[1:4] == (10, False, True)
-
-
-@every_env
-def test_the_oracle_wins_every_heldout_task_and_the_random_agent_few(id):
-    assert all(tree.episodes[0].success for tree in agentgym.collect(id, "oracle", tasks="heldout"))
-    trees = agentgym.collect(id, "random", limit=20, sampler={"samples": 5})
-    assert np.mean([episode.success for tree in trees for episode in tree.episodes]) < 0.4
-
-
-@every_env
-@given(seed=st.integers(0, 2**32), guided=st.lists(st.booleans(), max_size=3))
-def test_a_fork_at_any_turn_plays_as_its_parent_would(id, seed, guided):
-    env, rng = agentgym.make(id), np.random.default_rng(seed)
-    env.reset(seed=seed)
-    for by_oracle in guided:
-        action = env.oracle() if by_oracle else env.random_action(rng)
-        env.fork().step(env.oracle())
-        step = env.fork().step(action)
-        assert env.step(action) == step
-        if step[2] or step[3]:
-            break
 
 
 @pytest.mark.parametrize("hops", [1, 2, 5])
@@ -73,6 +27,30 @@ def test_lookup_holds_names_out_and_needs_every_hop(hops):
     )
     [episode] = agentgym.collect("Lookup-v0", "oracle", limit=1, env_options={"hops": hops})[0].episodes
     assert (len(episode.turns), episode.reward) == (hops + 1, pytest.approx(1.4))
+
+
+def test_lookup_s_difficulty_is_its_number_of_hops():
+    assert list(agentgym.make("Lookup-v0", difficulty=2).tasks) == list(agentgym.make("Lookup-v0").tasks)
+    assert {len(task["records"]) for task in agentgym.make("Lookup-v0", difficulty=4).tasks} == {4}
+    with pytest.raises(ConfigError, match="difficulty=6"):
+        agentgym.make("Lookup-v0", difficulty=6)
+    with pytest.raises(ConfigError, match="only one"):
+        agentgym.make("Lookup-v0", hops=3, difficulty=1)
+
+
+def test_the_terminal_s_difficulties_divide_its_tasks(sandboxed):
+    levels = [agentgym.make("Terminal-v0", difficulty=level).tasks for level in (1, 2, 3)]
+    together = sorted((task for tasks in levels for task in tasks), key=lambda task: int(task.id))
+    assert together == list(agentgym.make("Terminal-v0").tasks)
+    assert [{task["solution"].split()[0] for task in tasks} for tasks in levels] == [
+        {"tail", "sort", "rm"},
+        {"grep", "sed"},
+        {"awk", "sort", "for"},
+    ]
+    with pytest.raises(ConfigError, match="from 1 to 3"):
+        agentgym.make("Terminal-v0", difficulty=4)
+    with pytest.raises(ConfigError, match="cannot go with data"):
+        agentgym.make("Terminal-v0", data="tasks", difficulty=1)
 
 
 def test_lookup_pays_for_a_record_once():

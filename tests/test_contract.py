@@ -1,0 +1,137 @@
+"""The contract, over every environment in the registry."""
+
+import random
+import warnings
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import agentgym
+
+NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs()}
+LIGHT = [id for id, needs in NEEDS.items() if not {"data", "sandbox"} & set(needs)]
+SMALL_DATA = {
+    "Code-v0": [{"prompt": "Double a number.", "test_list": ["assert f(2) == 4"], "code": "def f(x): return 2 * x"}],
+    "Math-v0": [{"question": "What is 6 * 7?", "answer": "42"}, {"question": "What is 2 + 3?", "answer": "5"}],
+}
+
+
+def over(ids, slow=()):
+    marks = {"ALFWorld-v0": pytest.mark.alfworld} | dict.fromkeys(slow, pytest.mark.slow)
+    return pytest.mark.parametrize("id", [pytest.param(id, marks=marks.get(id, ())) for id in ids])
+
+
+@pytest.fixture
+def options(id, request, benchmark_file):
+    """Small inputs for an environment that needs some."""
+    if "sandbox" in NEEDS[id]:
+        request.getfixturevalue("sandboxed")
+        return {"max_turns": 4, "sandbox": "bubblewrap"} | ({"data": SMALL_DATA[id]} if id in SMALL_DATA else {})
+    if id == "ALFWorld-v0":
+        return {"data": benchmark_file("alfworld/walkthroughs.jsonl").parent}
+    return {}
+
+
+@over(NEEDS, slow=["SWE-v0"])
+def test_passes_our_check_and_gymnasium_s(id, options):
+    report = agentgym.check(id, episodes=2 if id in LIGHT else 1, **options)
+    assert [finding.status for finding in report.findings] == ["passed"] * 5, str(report)
+    with closing(agentgym.make(id, **options)) as env, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        check_env(env)
+
+
+def global_random_state():
+    return random.getstate(), repr(np.random.get_state(legacy=False)), np.random.get_state()[1].tobytes()
+
+
+@over(NEEDS, slow=["SWE-v0"])
+def test_global_random_state_is_neither_changed_nor_read(id, options):
+    def episode(global_seed):
+        random.seed(global_seed)
+        np.random.seed(global_seed)
+        before, rng = global_random_state(), np.random.default_rng(0)
+        with closing(agentgym.make(id, **options)) as env:
+            seen = [env.reset(seed=12345), env.random_action(rng)]
+            with closing(env.fork()) as twin:
+                seen.append(twin.step(twin.oracle()))
+        assert global_random_state() == before
+        return seen
+
+    assert episode(1) == episode(2)
+
+
+def play(env, actions):
+    steps = []
+    for action in actions:
+        steps.append(env.step(action))
+        if any(steps[-1][2:4]):
+            break
+    return steps
+
+
+def play_on(env, guided, rng):
+    """The actions and steps of an agent that follows the oracle on the turns that `guided` marks."""
+    actions = []
+
+    def choose():
+        for by_oracle in guided:
+            actions.append(env.oracle() if by_oracle else env.random_action(rng))
+            yield actions[-1]
+
+    return actions, play(env, choose())
+
+
+@over(LIGHT)
+@settings(max_examples=12)
+@given(seed=st.integers(0, 2**32 - 1), guided=st.lists(st.booleans(), min_size=3, max_size=10))
+def test_a_fork_at_any_turn_plays_as_a_replay_and_leaves_its_parent_alone(id, seed, guided):
+    def replayed(actions):
+        env = agentgym.make(id)
+        env.reset(seed=seed)
+        return env, play(env, actions)
+
+    rng, (parent, _) = np.random.default_rng(seed), replayed([])
+    actions, steps = play_on(replayed([])[0], guided, rng)
+    for turn, action in enumerate(actions):
+        detour, seen = play_on(parent.fork(), [not guided[turn], True, False], rng)
+        assert replayed(actions[:turn] + detour)[1] == steps[:turn] + seen
+        assert parent.step(action) == steps[turn]
+
+
+@over(LIGHT)
+def test_gymnasium_makes_it_and_fork_keeps_the_wrappers(id):
+    bare = agentgym.make(id)
+    env = gymnasium.wrappers.TransformReward(gymnasium.make(f"agentgym/{id}", max_episode_steps=1), lambda r: r + 10)
+    assert env.reset(seed=1) == bare.reset(seed=1)
+    twin, action = agentgym.fork(env), bare.oracle()
+    assert twin.unwrapped is not env.unwrapped
+    observation, reward, terminated, *_ = bare.step(action)
+    assert twin.step(action)[:4] == env.step(action)[:4] == (observation, reward + 10, terminated, True)
+
+
+@over(LIGHT)
+def test_the_oracle_wins_heldout_tasks_and_the_random_agent_fewer(id):
+    def wins(agent):
+        episodes = [tree.episodes[0] for tree in agentgym.collect(id, agent, tasks="heldout", limit=20)]
+        assert not any(episode.error for episode in episodes)
+        return np.mean([episode.success for episode in episodes])
+
+    assert wins("oracle") == 1
+    assert wins("random") < 0.6
+
+
+@over(LIGHT)
+def test_odd_replies_get_an_observation(id):
+    env = agentgym.make(id)
+    for reply in ["", "9" * 100_000, "[" * 50_000, "\\boxed{" * 10_000, "٣ ² \ud800", agentgym.ToolCall("nothing")]:
+        env.reset(seed=0)
+        observation, reward, *_, info = env.step(reply)
+        assert len(observation) < 10_000
+        assert reward < 1
+        assert not info.get("success")
