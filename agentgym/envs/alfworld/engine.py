@@ -1,6 +1,9 @@
 """The worker's side: ALFWorld's engine, which is not thread-safe and so has a process to itself."""
 
 import functools
+import os
+import threading
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +16,19 @@ class View(NamedTuple):
     won: bool
 
 
+def _end_with(parent: int) -> None:
+    """An idle worker sees its pipe close, but one that is planning would go on for minutes."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 class _Engine:
     def __init__(self) -> None:
         from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
         from textworld.envs.pddl import PddlEnv
 
+        threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
         self.core = PddlEnv()
         self.env = AlfredDemangler(self.core, shuffle=False)
         self.game: Path | None = None
