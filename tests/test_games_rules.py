@@ -20,7 +20,7 @@ def grid(observation):
 
 
 def plain_lake(prompt, slippery):
-    rows = [line.replace(" ", "").replace(".", "F").replace("P", "S") for line in prompt.splitlines()[1:]]
+    rows = [line.replace(" ", "").replace(".", "F").replace("P", "S") for line in prompt.splitlines()[1:-1]]
     return gymnasium.make("FrozenLake-v1", desc=rows, is_slippery=slippery).unwrapped
 
 

@@ -15,7 +15,7 @@ CORNER = "; 1\n#####\n#@$ #\n#   #\n# . #\n#####\n"
 
 
 def read(observation):
-    rows = [line.split() for line in observation.splitlines() if not line.startswith("You")]
+    rows = [line.split() for line in observation.splitlines() if not line.startswith(("You", "Which"))]
 
     def cells(symbols):
         return frozenset(x + y * 1j for y, row in enumerate(rows) for x, cell in enumerate(row) if cell in symbols)
@@ -81,7 +81,7 @@ def test_the_oracle_solves_real_boxoban_levels(benchmark_file, name):
 
 def test_only_new_progress_is_paid(tmp_path):
     env = from_text(tmp_path, CORRIDOR, turn_reward=0.3)
-    assert env.reset(seed=0)[0].endswith("\nP . B . G")
+    assert env.reset(seed=0)[0].splitlines()[1:-1] == ["P . B . G"]
     rewards = [env.step(move)[1] for move in ["up", "right", "left", "right", "right", "right"]]
     assert rewards == pytest.approx([0, 0.1, 0, 0, 0.1, 1.1])
 
@@ -134,13 +134,13 @@ def test_a_search_leaves_the_event_loop_free(tmp_path):
 )
 def test_files_are_read_as_people_save_them(tmp_path, text):
     env = from_text(tmp_path, text)
-    boards = [env.reset(options={"task": task})[0].split("\n", 1)[1] for task in env.tasks]
-    assert boards == ["P . B . G", "P B .\n. . .\n. G ."]
+    boards = [env.reset(options={"task": task})[0].splitlines()[1:-1] for task in env.tasks]
+    assert boards == [["P . B . G"], ["P B .", ". . .", ". G ."]]
 
 
 def test_the_outside_of_a_ragged_level_is_wall(tmp_path):
     env = from_text(tmp_path, "  ####\n###. #\n#@$  #\n#  ###\n####")
-    assert env.reset(seed=0)[0].endswith("\n# # G .\nP B . .\n. . # #")
+    assert env.reset(seed=0)[0].splitlines()[1:-1] == ["# # G .", "P B . .", ". . # #"]
 
 
 def test_a_folder_names_tasks_by_file_and_a_second_source_is_held_out(tmp_path, monkeypatch):
@@ -160,6 +160,7 @@ def test_a_folder_names_tasks_by_file_and_a_second_source_is_held_out(tmp_path, 
         (CORRIDOR.replace(" .", "$."), "2 boxes and 1 goals"),
         (CORRIDOR.replace("@ ", "@X"), "holds 'X'"),
         (CORNER[:-6], "not closed in"),
+        (CORNER.replace("#\n", "#\n\n"), "cut short"),
         ("#" * 30 + "\n#@$.#\n" + "#" * 30, "the most is 20 by 20"),
     ],
 )

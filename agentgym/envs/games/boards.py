@@ -8,6 +8,8 @@ from agentgym.envs.games.moves import read_word, word_pattern
 
 DIRECTIONS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 ASK_DIRECTION = "Reply with one move: up, down, left or right."
+# Small models name a move far more often when the prompt ends in a question than when it ends in a board.
+WHICH_WAY = "Which way do you move: up, down, left or right?"
 _DIRECTION = word_pattern(list(DIRECTIONS))
 
 

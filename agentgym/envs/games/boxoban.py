@@ -61,14 +61,14 @@ def _level(rows: list[str]) -> str:
     text = "".join(rows)
     if unknown := re.search(r"[^ #@+$*.]", text):
         raise ValueError(f"holds {unknown[0]!r}, which is none of # @ + $ * . and space")
+    if len(rows) < 3 or set(rows[0] + rows[-1]) - set("# ") or not all(row.endswith("#") for row in rows):
+        raise ValueError("is not closed in by walls, or is cut short by a line that does not start with one")
     players, boxes, goals = (sum(map(text.count, symbols)) for symbols in ("@+", "$*", ".+*"))
     if players != 1 or boxes != goals or "$" not in text:
         raise ValueError(
             f"has {players} players, {boxes} boxes and {goals} goals, and needs one player, "
             "a goal for each box, and a box that is not on one"
         )
-    if set(rows[0] + rows[-1]) - set("# ") or not all(row.endswith("#") for row in rows):
-        raise ValueError("is not closed in by walls")
     width = max(map(len, rows))
     if max(width, len(rows)) > _MAX_SIDE:
         raise ValueError(f"is {width} by {len(rows)}, and the most is {_MAX_SIDE} by {_MAX_SIDE}")

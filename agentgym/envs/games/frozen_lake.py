@@ -13,7 +13,15 @@ from agentgym.core.errors import ConfigError
 from agentgym.core.messages import Action
 from agentgym.core.options import check_count
 from agentgym.core.tasks import Task
-from agentgym.envs.games.boards import ASK_DIRECTION, DIRECTIONS, cell_at, draw, random_direction, read_direction
+from agentgym.envs.games.boards import (
+    ASK_DIRECTION,
+    DIRECTIONS,
+    WHICH_WAY,
+    cell_at,
+    draw,
+    random_direction,
+    read_direction,
+)
 from agentgym.envs.games.game import (
     CACHED_PUZZLES,
     Game,
@@ -129,8 +137,8 @@ class FrozenLake(Game):
         self._progress = Progress(self._puzzle.distances[self._cell])
         slips = " The ice is slippery: you go as you chose or to either side, all equally often." * self.slippery
         return (
-            f"You are P. Reach G in {self.max_turns} moves, and avoid the holes (H).{slips} {ASK_DIRECTION}\n"
-            f"{self._board()}"
+            f"You are P. Reach G in {self.max_turns} moves, and avoid the holes (H).{slips}\n"
+            f"{self._board()}\n{WHICH_WAY}"
         )
 
     def _board(self) -> str:

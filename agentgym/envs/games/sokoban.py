@@ -11,7 +11,7 @@ import numpy as np
 from agentgym.core.errors import ConfigError
 from agentgym.core.messages import Action
 from agentgym.core.tasks import DEFAULT_HELDOUT, Task, load_tasks
-from agentgym.envs.games.boards import ASK_DIRECTION, DIRECTIONS, random_direction, read_direction
+from agentgym.envs.games.boards import ASK_DIRECTION, DIRECTIONS, WHICH_WAY, random_direction, read_direction
 from agentgym.envs.games.boxoban import read_levels
 from agentgym.envs.games.game import (
     CACHED_PUZZLES,
@@ -113,7 +113,7 @@ class Sokoban(Game):
         self._progress = Progress(self._distance(self._position) if self.turn_reward else None)
         return (
             f"You are P. Push each box (B) on to a goal (G) in {self.max_turns} moves. # and the edge are walls, "
-            f"* is a box on a goal, + is you on one. {ASK_DIRECTION}\n{self._puzzle.draw(self._position)}"
+            f"* is a box on a goal, + is you on one.\n{self._puzzle.draw(self._position)}\n{WHICH_WAY}"
         )
 
     def _distance(self, position: Position) -> int | None:
