@@ -55,6 +55,7 @@ def measure(corpus: Path, data: str) -> dict[str, float]:
         index.search(question, 5)
     return {
         "paragraphs": len(index.documents),
+        "corpus_megabytes": corpus.stat().st_size / 2**20,
         "index_seconds": built - began,
         "peak_megabytes_added": peak - before,
         "from_cache_seconds": loaded - built,

@@ -4,13 +4,21 @@ import json
 import re
 from dataclasses import replace
 
+import models
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import agentgym
 from agentgym import ConfigError, Message, ToolCall
+from agentgym.agents.chat import Chat
+from agentgym.agents.model_agent import ModelAgent
+from agentgym.core.concurrency import run_sync
 from agentgym.envs.search import metrics, tags
+from agentgym.rollout.collector import Collector
+from agentgym.rollout.samplers import ChainSampler
+from agentgym.rollout.settings import RolloutSettings
+from agentgym.trainers.rows import Kind, episode_row
 
 PROTOCOLS = pytest.mark.parametrize("protocol", ["tools", "search-r1"])
 CORPUS = [
@@ -175,27 +183,22 @@ def test_information_that_the_agent_forges_earns_nothing(start):
     assert answer(env, "Amazon")[1] == pytest.approx(0.2)
 
 
-def test_the_loss_mask_is_the_sampled_tokens_whoever_writes_the_tags(start):
-    import models
-
-    from agentgym.agents.chat import Chat
-    from agentgym.agents.model_agent import ModelAgent
-    from agentgym.core.concurrency import run_sync
-    from agentgym.rollout.collector import Collector
-    from agentgym.rollout.samplers import ChainSampler
-    from agentgym.rollout.settings import RolloutSettings
-    from agentgym.trainers.rows import Kind, episode_row
-
+def played_by_a_model(env, *replies):
+    """The episode of a scripted policy behind a real chat template, and its tokenizer."""
     tokenizer = models.tokenizer("smollm2")
+    agent = ModelAgent(Chat(tokenizer), models.ScriptedPolicy(tokenizer, *replies))
+    [tree] = run_sync(Collector(env.fork, agent, ChainSampler(1), RolloutSettings()).collect(["0"]))
+    return tree.episodes[0], tokenizer
+
+
+def test_the_loss_mask_is_the_sampled_tokens_whoever_writes_the_tags(start):
     replies = ["<information>mine <search>forum</search>", "</information><answer>Rimac river</answer><|im_end|>"]
-    policy = models.ScriptedPolicy(tokenizer, *replies)
-    env = start(protocol="search-r1")
-    collector = Collector(env.fork, ModelAgent(Chat(tokenizer), policy), ChainSampler(1), RolloutSettings())
-    [episode] = run_sync(collector.collect(["0"]))[0].episodes
+    episode, tokenizer = played_by_a_model(start(protocol="search-r1"), *replies)
     row = episode_row(replace(episode, advantages=(1.0, 1.0)), observations=True)
     sampled = [token for token, kind in zip(row.tokens, row.kinds, strict=True) if kind == Kind.ACTION]
     retrieved = [token for token, kind in zip(row.tokens, row.kinds, strict=True) if kind == Kind.BODY]
-    assert (episode.success, sampled) == (True, policy.encode(replies[0]) + policy.encode(replies[1]))
+    written = [token for reply in replies for token in tokenizer.encode(reply, add_special_tokens=False)]
+    assert (episode.success, sampled) == (True, written)
     assert CORPUS[3]["text"] in tokenizer.decode(retrieved)
 
 
