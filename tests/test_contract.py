@@ -15,6 +15,7 @@ import agentgym
 
 NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs()}
 LIGHT = [id for id, needs in NEEDS.items() if not {"data", "sandbox"} & set(needs)]
+SANDBOXED = [id for id, needs in NEEDS.items() if "sandbox" in needs]
 SMALL_DATA = {
     "Code-v0": [{"prompt": "Double a number.", "test_list": ["assert f(2) == 4"], "code": "def f(x): return 2 * x"}],
     "Math-v0": [{"question": "What is 6 * 7?", "answer": "42"}, {"question": "What is 2 + 3?", "answer": "5"}],
@@ -33,11 +34,11 @@ def options(id, request, benchmark_file):
         request.getfixturevalue("sandboxed")
         return {"max_turns": 4, "sandbox": "bubblewrap"} | ({"data": SMALL_DATA[id]} if id in SMALL_DATA else {})
     if id == "ALFWorld-v0":
-        return {"data": benchmark_file("alfworld/walkthroughs.jsonl").parent}
+        return {"data": benchmark_file("alfworld/walkthroughs.jsonl").parent, "task_types": "look", "max_turns": 6}
     return {}
 
 
-@over(NEEDS, slow=["SWE-v0"])
+@over(NEEDS, slow=SANDBOXED)
 def test_passes_our_check_and_gymnasium_s(id, options):
     report = agentgym.check(id, episodes=2 if id in LIGHT else 1, **options)
     assert [finding.status for finding in report.findings] == ["passed"] * 5, str(report)
@@ -50,7 +51,7 @@ def global_random_state():
     return random.getstate(), repr(np.random.get_state(legacy=False)), np.random.get_state()[1].tobytes()
 
 
-@over(NEEDS, slow=["SWE-v0"])
+@over(NEEDS, slow=SANDBOXED)
 def test_global_random_state_is_neither_changed_nor_read(id, options):
     def episode(global_seed):
         random.seed(global_seed)

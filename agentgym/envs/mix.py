@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import gymnasium
 import numpy as np
 
+from agentgym.core.concurrency import HomeThread
 from agentgym.core.env import Env, Start, Step, not_running
 from agentgym.core.errors import ConfigError, suggest
 from agentgym.core.messages import Action
@@ -142,7 +143,7 @@ class Mix(Env):
     examples: Any = _OfPart()
     forkable: Any = _OfPart()
     replayable: Any = _OfPart()
-    blocking = _OfPart()  # type: ignore[assignment]
+    blocking = _OfPart()
     _grading: Any = _OfPart()
     _gave_up: Any = _OfPart()
 
@@ -231,15 +232,15 @@ class Mix(Env):
         return await self._playing.astep(action)
 
     def fork(self) -> Self:
-        return self._around(self._env and self._env.fork())
+        return self._around(None if self._env is None else self._env.fork())
 
     async def afork(self) -> Self:
-        return self._around(self._env and await self._env.afork())
+        return self._around(None if self._env is None else await self._env.afork())
 
     def _around(self, env: Env | None) -> Self:
         twin = copy.copy(self)
         twin._env, twin._np_random = env, copy.deepcopy(self._np_random)
-        twin._thread = env._thread if env else copy.copy(self._thread)
+        twin._thread = HomeThread() if env is None else env._thread
         return twin
 
     def close(self) -> None:

@@ -30,7 +30,8 @@ def _chase_lights(game: Any) -> str:
             above = row
         if not presses.pop():
             solutions.append([f"[{r} {c}]" for r, row in enumerate(presses) for c in range(size) if row >> c & 1])
-    return next(iter(min(solutions, key=len)), "[0 0]")
+    shortest: list[str] = min(solutions, key=len)
+    return shortest[0] if shortest else "[0 0]"
 
 
 def _move_disk(game: Any) -> str:
