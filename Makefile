@@ -7,14 +7,14 @@ demo: .venv/.train
 	$(BIN)/agentgym train quickstart $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # ALFWorld compiles a planner for minutes, so it has an environment of its own. Needs AGENTGYM_DATA.
 test-alfworld: .venv-alfworld/.installed
-	.venv-alfworld/bin/python -m pytest -m alfworld tests/test_alfworld.py $(ARGS)
+	.venv-alfworld/bin/python -m pytest -m alfworld tests/test_alfworld.py tests/test_contract.py tests/test_catalogue.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

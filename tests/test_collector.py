@@ -8,8 +8,8 @@ import pytest
 import agentgym
 from agentgym import ForkError, ToolEnv
 from agentgym.agents.scripted import random_agent
-from agentgym.credit.advantages import grpo
 from agentgym.credit.assign import CreditAssignment
+from agentgym.credit.episode_level import grpo
 from agentgym.rollout.collector import Collector
 from agentgym.rollout.metrics import summarise
 from agentgym.rollout.samplers import ChainSampler, TreeSampler

@@ -43,7 +43,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training, tiny_mo
     }
     Path("HumanEval.jsonl.gz").write_bytes(gzip.compress(json.dumps(problem).encode()))
     namespace = {}
-    for language, file, code in re.findall(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", page.read_text(), re.M | re.S):
+    for language, file, code in re.findall(
+        r"^```(\w+)(?: file=(\S+))?[^\n]*\n(.*?)^```", page.read_text(), re.M | re.S
+    ):
         if file:
             Path(file).write_text(code)
         elif language == "python":
@@ -55,7 +57,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training, tiny_mo
                 status, printed, error = cli(*arguments)
                 assert (program, status) == ("agentgym", 0), printed + error
                 assert "left out" not in printed
-        else:  # set-up, benchmarks, and commands on large downloads
+        elif language != "exchange":  # set-up, benchmarks, and commands on large downloads
             assert language == "sh"
             for target in re.findall(r"^make (\S+)", code, re.M):
                 assert f"\n{target}:" in (ROOT / "Makefile").read_text()

@@ -1,6 +1,7 @@
 """Runs everything in the example folders."""
 
 import runpy
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,10 @@ def test_environment_passes_check(path, problems):
 def test_recipe_takes_a_step(path, tiny_model, tmp_path, request):
     if "Terminal-v0" in path.read_text():
         request.getfixturevalue("sandboxed")
-    run = agentgym.train(path, ["eval.tasks=1"], model=tiny_model, steps=1, tasks_per_step=1, out=tmp_path / "run")
+    if data := tomllib.loads(path.read_text())["env"].get("data") if "[env]" in path.read_text() else None:
+        request.getfixturevalue("benchmark_file")(data)
+    small = ["eval.tasks=1", "rollout.max_turns=2", "rollout.max_turn_tokens=4"]
+    run = agentgym.train(path, small, model=tiny_model, steps=1, tasks_per_step=1, out=tmp_path / "run")
     assert (run.metrics[-1]["errors"], run.metrics[-1]["update_skipped"]) == (0, 0)
 
 

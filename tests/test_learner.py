@@ -8,13 +8,14 @@ import peft
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from trees import action, observation, one_turn, prompt
+from trees import action, observation, one_turn, prompt, tree
 
 from agentgym import Episode
 from agentgym.agents.language_model import LanguageModel
 from agentgym.core.tree import Turn
 from agentgym.trainers.learner import Learner
 from agentgym.trainers.losses import KL, Echo, clip
+from agentgym.trainers.objective import Objective
 from agentgym.trainers.packing import Pack, micro_batches
 from agentgym.trainers.recipe import UpdateSettings
 from agentgym.trainers.rows import episode_row
@@ -70,7 +71,9 @@ def take_gradient(module):
 
 
 def learner(module, auxiliary=None, policy_loss=clip, temperature=1.0, **settings):
-    return Learner(LanguageModel(module), UpdateSettings(**settings), policy_loss, auxiliary or {}, temperature)
+    return Learner(
+        LanguageModel(module), UpdateSettings(**settings), Objective(policy_loss, auxiliary or {}), temperature
+    )
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -88,7 +91,7 @@ def test_packed_gradient_equals_row_by_row_gradient(name, attention, seed):
         trainer = learner(
             module, {"echo": Echo()}, temperature=0.7, micro_batch_tokens=budget, logit_chunk=chunk, packing=packing
         )
-        metrics = trainer.backward(episodes)
+        metrics = trainer.backward([tree(episodes)])
         assert (take_gradient(module) - expected).norm() <= 1e-6 * expected.norm()
         assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-6)
         saved.append(metrics["tokens/saved"])
@@ -100,7 +103,7 @@ def test_models_that_a_mask_cannot_branch_run_unpacked(name):
     module, episodes = models.tiny(name), random_episodes(0)[:5]
     plain_loss(module, episodes, 1.0).backward()
     expected = take_gradient(module)
-    assert learner(module, {"echo": Echo()}).backward(episodes)["tokens/saved"] == 0
+    assert learner(module, {"echo": Echo()}).backward([tree(episodes)])["tokens/saved"] == 0
     assert (take_gradient(module) - expected).norm() <= 1e-4 * expected.norm()
 
 
@@ -125,7 +128,7 @@ def test_a_token_mean_is_over_the_step_and_not_over_micro_batches():
     module, gradients = models.tiny("llama", dtype=torch.float64), []
     episodes = [one_turn([5], 4.0, root=[1]), one_turn([5, 6, 7], 0.0, root=[2])]
     for budget in (1, 100):
-        assert learner(module, policy_loss=advantage_as_loss, micro_batch_tokens=budget).backward(episodes)[
+        assert learner(module, policy_loss=advantage_as_loss, micro_batch_tokens=budget).backward([tree(episodes)])[
             "loss"
         ] == pytest.approx(1.0)
         gradients.append(take_gradient(module))
@@ -135,20 +138,20 @@ def test_a_token_mean_is_over_the_step_and_not_over_micro_batches():
 def test_masked_replies_leave_the_divisor():
     whole, cut = one_turn([5, 6, 7, 0], 2.0), one_turn([5, 5, 5, 5], 10.0, stop_reason="length")
     trainer = learner(models.tiny("llama"), policy_loss=advantage_as_loss, mask_truncated=True)
-    assert trainer.backward([whole, cut])["loss"] == pytest.approx(8 / 4)
+    assert trainer.backward([tree([whole, cut])])["loss"] == pytest.approx(8 / 4)
 
 
 @pytest.mark.parametrize("episodes", [[], [one_turn([5, 5], 1.0, stop_reason="length")] * 2])
 def test_a_step_with_nothing_to_train_on_is_finite_and_changes_nothing(episodes):
     module = models.tiny("llama")
-    metrics = learner(module, {"echo": Echo(), "kl": KL()}, mask_truncated=True).update(episodes)
+    metrics = learner(module, {"echo": Echo(), "kl": KL()}, mask_truncated=True).update([tree(episodes)])
     assert (metrics["loss"], metrics["grad_norm"], metrics["update_skipped"]) == (0, 0, 1)
     torch.testing.assert_close(module.state_dict(), models.tiny("llama").state_dict(), rtol=0, atol=0)
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing():
     module = models.tiny("llama")
-    metrics = learner(module, policy_loss=lambda batch: batch.logp * math.inf).update([one_turn([5], 1.0)])
+    metrics = learner(module, policy_loss=lambda batch: batch.logp * math.inf).update([tree([one_turn([5], 1.0)])])
     assert metrics["update_skipped"] == 1
     assert all(map(math.isfinite, metrics.values()))
     torch.testing.assert_close(module.state_dict(), models.tiny("llama").state_dict(), rtol=0, atol=0)
@@ -162,7 +165,7 @@ def test_an_update_moves_probability_with_the_advantage():
 
     before = logprobs()
     episodes = [one_turn([5], 1.0, logprobs=before[:1]), one_turn([6], -1.0, logprobs=before[1:])]
-    metrics = learner(module, learning_rate=1e-3).update(episodes)
+    metrics = learner(module, learning_rate=1e-3).update([tree(episodes)])
     assert logprobs()[0] > before[0]
     assert logprobs()[1] < before[1]
     logits = models.tiny("llama")(torch.tensor([[9, 8]])).logits[0, -1]
@@ -172,7 +175,7 @@ def test_an_update_moves_probability_with_the_advantage():
 def test_echo_learns_observations_when_every_advantage_is_zero():
     episodes = [replace(episode, advantages=(0.0,) * len(episode.turns)) for episode in random_episodes(0)]
     trainer = learner(models.tiny("llama"), {"echo": Echo()}, learning_rate=1e-2)
-    losses = [trainer.update(episodes)["observation_loss"] for _ in range(10)]
+    losses = [trainer.update([tree(episodes)])["observation_loss"] for _ in range(10)]
     assert losses[-1] < losses[0] / 2
 
 
@@ -182,12 +185,12 @@ def test_kl_is_against_the_starting_weights_on_sampled_tokens_alone(lora):
     if lora:
         module = peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules="all-linear"))
     trainer, episodes = (learner(module, {"kl": KL(1.0), "echo": Echo()}, learning_rate=3e-4), random_episodes(1))
-    assert trainer.update(episodes)["loss/kl"] == pytest.approx(0, abs=1e-7)
+    assert trainer.update([tree(episodes)])["loss/kl"] == pytest.approx(0, abs=1e-7)
     actions = [(turn.action.parent.context(), turn.action.tokens) for episode in episodes for turn in episode.turns]
     gap = torch.cat([models.plain_logprobs(module, *said) - models.plain_logprobs(start, *said) for said in actions])
     expected = ((-gap).exp() + gap - 1).mean().item()
     assert expected > 1e-5
-    assert trainer.backward(episodes)["loss/kl"] == pytest.approx(expected, rel=1e-2)
+    assert trainer.backward([tree(episodes)])["loss/kl"] == pytest.approx(expected, rel=1e-2)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -210,7 +213,9 @@ def test_logits_are_made_in_chunks_at_trained_positions_and_match_the_dense_resu
         LargestTensor() as largest,
         torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t),
     ):
-        logp, _ = token_logprobs(lambda h: h @ weight.T, hidden, sources, targets.tolist(), [1.0] * len(sources), chunk)
+        logp, *_ = token_logprobs(
+            lambda h: h @ weight.T, hidden, sources, targets.tolist(), [1.0] * len(sources), chunk
+        )
         gradients = torch.autograd.grad(logp.sum(), [hidden, weight])
     assert largest.elements == chunk * vocabulary
     assert sum(kept) < vocabulary  # no chunk's logits wait for the backward pass

@@ -7,20 +7,21 @@ import pytest
 import torch
 from trees import one_turn
 
-from agentgym import InfrastructureError
+from agentgym import InfrastructureError, Tree
 from agentgym.agents.agent import Request
 from agentgym.agents.language_model import LanguageModel
 from agentgym.agents.loading import load_local_model
 from agentgym.agents.local_policy import LocalPolicy, sample
 from agentgym.agents.settings import ModelSettings
 from agentgym.core.registry import env_factory
-from agentgym.credit.advantages import tree_grpo
 from agentgym.credit.assign import CreditAssignment
+from agentgym.credit.episode_level import tree_grpo
 from agentgym.rollout.collector import Collector
 from agentgym.rollout.samplers import TreeSampler
 from agentgym.rollout.settings import RolloutSettings
 from agentgym.trainers.learner import Learner
 from agentgym.trainers.losses import Echo, clip
+from agentgym.trainers.objective import Objective
 from agentgym.trainers.recipe import UpdateSettings
 from agentgym.trainers.scoring import token_logprobs
 
@@ -95,7 +96,7 @@ async def test_cached_prefixes_do_not_outlive_an_update():
     policy, request = LocalPolicy(model, str), Request(PROMPT, 5, 0)
     before = await policy.generate(request)
     episode = one_turn(before.tokens, 1.0, root=PROMPT, logprobs=before.logprobs)
-    Learner(model, UpdateSettings(learning_rate=1e-2), clip, {}, 1.0).update([episode])
+    Learner(model, UpdateSettings(learning_rate=1e-2), Objective(clip), 1.0).update([Tree("", "", (episode,))])
     after = await policy.generate(request)
     assert after == await LocalPolicy(model, str).generate(request)
     assert (before.version, after.version) == (0, 1)
@@ -151,7 +152,7 @@ def test_sampler_and_trainer_agree_on_a_real_model(real, temperature):
     collector = Collector(env_factory("Lookup-v0"), real.agent(temperature, []), TreeSampler(), settings)
     [tree] = CreditAssignment(tree_grpo)(real.policy.run(collector.collect(["0"])))
     assert max(len(episode.turns) for episode in tree.episodes) > 1
-    metrics = Learner(real.model, UpdateSettings(), clip, {"echo": Echo()}, temperature).backward(tree.episodes)
+    metrics = Learner(real.model, UpdateSettings(), Objective(clip, {"echo": Echo()}), temperature).backward([tree])
     assert metrics["logprob_gap"] < 1e-3
     said = tree.episodes[-1].turns[-1].action
     expected = models.plain_logprobs(real.model.module.cpu(), said.parent.context(), said.tokens, temperature)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -15,15 +16,21 @@ from agentgym.core.check import Finding, Report
 from agentgym.core.imports import load_object
 from agentgym.core.tasks import Tasks
 from agentgym.core.tree import Node, Turn
-from agentgym.credit.advantages import ADVANTAGES
+from agentgym.credit.advantages import ADVANTAGES, Tokens
+from agentgym.credit.corrections import CORRECTIONS
+from agentgym.credit.filters import FILTERS
+from agentgym.credit.rewards import REWARDS
 from agentgym.rollout.samplers import SAMPLERS
 from agentgym.rollout.task_samplers import TASK_SAMPLERS
 from agentgym.sandboxes.sandbox import Sandbox
 from agentgym.sandboxes.spec import Result, Spec
-from agentgym.trainers.batch import Batch, Totals
+from agentgym.trainers.batch import Batch, Teaching, Totals
 from agentgym.trainers.losses import AUXILIARY_LOSSES, POLICY_LOSSES
 from agentgym.trainers.recipe import Recipe
+from agentgym.trainers.recipe_files import presets
 from agentgym.trainers.train import Run
+
+SEAMS = [TASK_SAMPLERS, SAMPLERS, REWARDS, FILTERS, ADVANTAGES, POLICY_LOSSES, AUXILIARY_LOSSES, CORRECTIONS]
 
 
 def parameters(function):
@@ -48,13 +55,14 @@ def surface():
         else:
             yield f"agentgym.{name}{'' if value is agentgym.Env else parameters(value)}"
             yield from members(value) if isinstance(value, type) else ()
-    for handed_out in (Tasks, Node, Turn, Report, Finding, Run, Batch, Totals, Sandbox, Result, Spec):
+    for handed_out in (Tasks, Node, Turn, Report, Finding, Run, Batch, Totals, Teaching, Tokens, Sandbox, Result, Spec):
         yield from members(handed_out)
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name} {' '.join(option for parameter in command.params for option in parameter.opts)}"
     yield from (f"recipe {key}" for key in Recipe.dotted_keys())
-    for name, plugin in (TASK_SAMPLERS | SAMPLERS | ADVANTAGES | POLICY_LOSSES | AUXILIARY_LOSSES).items():
+    for name, plugin in itertools.chain.from_iterable(seam.items() for seam in SEAMS):
         yield f"plug-in {name}{parameters(plugin)}"
+    yield from (f"preset {name}" for name in presets())
     for env in agentgym.list_envs():
         yield f"env {env['id']}{parameters(load_object(registry._entries[env['id']].factory))}"
 

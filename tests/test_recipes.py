@@ -92,7 +92,7 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
         ("rollout.temperature=0", "Raise it"),
         ("rollout.top_k=2", "whole vocabulary"),
         ("rollout.top_p=0.9", "whole vocabulary"),
-        ("update.aggregation=seq-mean-token-sum-norm", "horizon"),
+        ("auxiliary.echo.aggregation=seq-mean-token-sum-norm", "horizon"),
     ],
 )
 def test_a_mistake_is_explained_before_the_model_loads(tmp_path, override, message):

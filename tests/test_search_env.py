@@ -269,3 +269,9 @@ def test_distractors_from_a_file_match_the_query_and_earn_nothing_under_a_true_t
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(ConfigError, match=message):
         agentgym.make("Search-v0", **options)
+
+
+def test_a_models_think_block_reaches_the_format_reward(start):
+    env = start(protocol="search-r1", format_reward=True)
+    episode, _ = played_by_a_model(env, "<think>t</think>\n<answer>Rimac river</answer><|im_end|>")
+    assert episode.outcome_rewards == {"outcome": 1}

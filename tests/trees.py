@@ -1,7 +1,15 @@
 """Trees built by hand, for the tests of credit and losses."""
 
+from dataclasses import replace
+
+import torch
+
 from agentgym import Episode, Message, Tree
 from agentgym.core.tree import Node, Turn
+from agentgym.trainers.batch import Batches
+from agentgym.trainers.methods import load_methods
+from agentgym.trainers.recipe_files import load_recipe
+from agentgym.trainers.rows import Row
 
 
 def prompt(tokens=(1,)):
@@ -38,6 +46,20 @@ def with_turns(outcome, turns):
     return Episode(root, tuple(built), {"outcome": outcome})
 
 
+def steps(rewards, seen=None, said=None, invalid=None):
+    """An episode with these turn rewards, the last being its outcome. `seen` is what comes before each action."""
+    count = len(rewards)
+    seen, said, invalid = [*(seen or [""] * count), ""], said or [""] * count, invalid or [False] * count
+    context = root = replace(prompt(), messages=(Message("user", seen[0]),))
+    turns = []
+    for n, reward in enumerate([*rewards[:-1], 0]):
+        acted = replace(action(context), messages=(Message("assistant", said[n]),))
+        reply = Message("user", seen[n + 1], error="malformed" if invalid[n] else None)
+        context = replace(observation(acted), messages=(reply,))
+        turns.append(Turn(acted, context, {"turn": reward}))
+    return Episode(root, tuple(turns), {"outcome": rewards[-1]}, success=rewards[-1] >= 1)
+
+
 def tree(episodes):
     return Tree("Test-v0", "0", tuple(episodes))
 
@@ -45,3 +67,26 @@ def tree(episodes):
 def one_turn(tokens, gain, root=(9, 8), **fields):
     root = prompt(root)
     return Episode(root, (Turn(action(root, tokens, **fields)),), advantages=(gain,))
+
+
+def methods(**tables):
+    """The plug-ins that a recipe with these tables selects."""
+    return load_methods(load_recipe({"model": "unused", "env": "unused", **tables}))
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def rows(kinds, **columns):
+    """The learner's rows, from a table of token kinds (a 0/1 mask will do) and tables for other fields."""
+    return [
+        Row(scored(0), kinds=list(own), **{name: list(table[index]) for name, table in columns.items()})
+        for index, own in enumerate(kinds)
+    ]
+
+
+def batch(chosen, lines, logp, entropy=None, step=1, vocabulary=100):
+    logp = tensor(logp).requires_grad_()
+    entropy = torch.zeros_like(logp) if entropy is None else tensor(entropy).requires_grad_()
+    return Batches(lines, chosen.update, step, vocabulary).of(lines, logp, entropy)

@@ -5,6 +5,8 @@ what it puts between the end of one reply and the start of the next, so sampled 
 encoded again and a template that would rewrite earlier turns gets no chance to.
 """
 
+import bisect
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -86,7 +88,7 @@ class Chat:
         """The sampled tokens as they are, with the message that they spell."""
         text = self.template.decode(completion.tokens)
         reply = self.template.decode(completion.tokens[:-1]) if self._closed(completion.tokens) else text
-        reasoning, reply = _split_reasoning(_cut_at_stop(reply, stop), opened=context.text.rstrip().endswith("<think>"))
+        reasoning, reply = _split_reasoning(_cut_at_stop(reply, stop), opened=_opens_reasoning(context))
         content, calls = _PARSERS[self.tool_format](reply, tools) if tools else (reply.strip(), [])
         message = Message.from_action(Message("assistant", content, calls, reasoning))
         return Node(
@@ -99,6 +101,43 @@ class Chat:
             completion.version,
             completion.stop_reason,
         )
+
+    def written(self, context: Node, message: Message, tools: Sequence[Schema]) -> Node:
+        """An action that was not sampled, in the tokens that the model would have to write for it."""
+        escape, calls = self.template.escape, []
+        for call in message.tool_calls:
+            if self.tool_format == "compact":
+                calls.append(escape(write_example_call(call, tools)))
+                continue
+            key = "arguments" if self.tool_format == "hermes" else "parameters"
+            call_text = escape(
+                json.dumps({"name": call.name, key: dict(call.arguments)}, ensure_ascii=False, default=repr)
+            )
+            calls.append(f"<tool_call>\n{call_text}\n</tool_call>" if self.tool_format == "hermes" else call_text)
+        text = "\n".join(filter(None, [escape(message.content), *calls]))
+        if (opened := _opens_reasoning(context)) or message.reasoning:
+            opening = "" if opened else "<think>\n"
+            text = f"{opening}{escape(message.reasoning)}\n</think>\n\n{text}"
+        tokens, _, text = self.template.encode(text + (self.template.end_of_turn or self.template.tokenizer.eos_token))
+        return Node(context, "action", (message,), text, tuple(tokens), stop_reason="stop")
+
+    def with_note(self, prompt: Node, note: str) -> list[int]:
+        """A prompt's tokens, with a note added to the end of its last message."""
+        ending = self.template.encode(self.template.render([{"role": "user", "content": MARK}]).partition(MARK)[2])[0]
+        pairs = zip(reversed(prompt.tokens), reversed(ending), strict=False)
+        cut = len(prompt.tokens) - next((count for count, (a, b) in enumerate(pairs) if a != b), len(ending))
+        added = self.template.encode(self.template.escape(f"\n\n{note}"))[0]
+        return [*prompt.tokens[:cut], *added, *prompt.tokens[cut:]]
+
+    def call_start(self, action: Node) -> int:
+        """How many of an action's tokens come before its first call. 0 if that cannot be told."""
+        [message] = action.messages
+        if not message.tool_calls:
+            return 0
+        opening = {"hermes": "<tool_call>", "llama": "{", "compact": f"{message.tool_calls[0].name}("}[self.tool_format]
+        place = action.text.find(opening, action.text.find("</think>") + 1)
+        counts = range(1, len(action.tokens) + 1)
+        return bisect.bisect_right(counts, place, key=lambda count: len(self.template.decode(action.tokens[:count])))
 
     def observation(self, action: Node, messages: Sequence[Message]) -> Node:
         """Everything between a reply and the next one, with the tokens of bodies and warnings located."""
@@ -157,6 +196,10 @@ def _native_message(message: Message, escape: Callable[[str], str]) -> dict[str,
             for call in message.tool_calls
         ]
     return entry
+
+
+def _opens_reasoning(context: Node) -> bool:
+    return context.text.rstrip().endswith("<think>")
 
 
 def _split_reasoning(text: str, *, opened: bool) -> tuple[str, str]:

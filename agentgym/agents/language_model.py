@@ -1,6 +1,7 @@
 """An unmodified transformers model, run over a trie of tokens in place of a batch of rows."""
 
 import contextlib
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,11 +29,16 @@ class LanguageModel:
         self._config = self._base.config.get_text_config()
         self.device: torch.device = self._base.device
         self.context_length: int | None = getattr(self._config, "max_position_embeddings", None)
+        self.vocabulary: int = self._config.vocab_size
         self._layer_types = set(getattr(self._config, "layer_types", None) or ())
         with torch.no_grad():
             self._check_head()
             self.branches = self._can_branch()
             """Whether a mask can keep branches apart. Recurrent and hybrid models must run row by row."""
+
+    def snapshot(self) -> "LanguageModel":
+        """The present weights. Only what training changes is copied, so under LoRA this costs next to nothing."""
+        return copy.deepcopy(self, {id(p): p for p in self.module.parameters() if not p.requires_grad})
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()

@@ -1,9 +1,9 @@
 """An agent made of a chat format and a policy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from agentgym.agents.agent import Policy, Request
+from agentgym.agents.agent import Completion, Policy, Request
 from agentgym.agents.chat import Chat
 from agentgym.core.env import Env
 from agentgym.core.messages import Message, Schema
@@ -24,6 +24,29 @@ class ModelAgent:
     async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node:
         request = Request(context.context(), max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop)
         return self.chat.action(context, await self.policy.generate(request), env.tools, self.stop)
+
+    async def resume(self, source: Node, reused: int, env: Env, seed: int, max_tokens: int) -> Node:
+        """Another action in the same context, which begins with the first `reused` tokens of `source`."""
+        assert source.parent is not None
+        tokens, logprobs = source.tokens[:reused], source.logprobs[:reused]
+        context = [*source.parent.context(), *tokens]
+        rest = await self.policy.generate(
+            Request(context, max_tokens - reused, seed, self.temperature, self.chat.stop_ids, self.stop)
+        )
+        whole = replace(rest, tokens=tokens + rest.tokens, logprobs=logprobs + rest.logprobs)
+        action = self.chat.action(source.parent, whole, env.tools, self.stop)
+        return replace(action, source=source, reused=reused) if reused else action
+
+    def splice(self, context: Node, reasoning: Node | None, call: Node, env: Env) -> Node:
+        """An action in `context` from the tokens of others: all of `call`, or its call after another's reasoning."""
+        tokens = call.tokens
+        if reasoning is not None and (cut := self.chat.call_start(reasoning)) and call.messages[0].tool_calls:
+            tokens = reasoning.tokens[:cut] + tokens[self.chat.call_start(call) :]
+        completion = Completion(tokens, (), call.stop_reason or "stop", call.version or 0)
+        action = self.chat.action(context, completion, env.tools, self.stop)
+        if action.messages[0].tool_calls != call.messages[0].tool_calls and tokens != call.tokens:
+            return self.splice(context, None, call, env)  # the seam changed how the call reads
+        return action
 
     def observe(self, action: Node, messages: Sequence[Message]) -> Node:
         return self.chat.observation(action, messages)

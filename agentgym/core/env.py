@@ -51,8 +51,10 @@ class Env(gymnasium.Env[str, Action]):
     forkable: bool = True
     replayable: bool = False
     """Whether repeating an episode's actions is harmless and rebuilds its state. Used if it cannot fork."""
-    blocking: ClassVar[bool] = True
+    blocking: bool = True
     """Whether the sync methods may wait or work for long, and so must run in a thread."""
+    reads_reasoning: bool = False
+    """Whether a model's reply with no call arrives as a `Message`, reasoning included, and not as its text."""
     shared: ClassVar[Sequence[str]] = ()
     """Attributes that forks share and do not copy, such as a client or a read-only index."""
 

@@ -28,7 +28,7 @@ _MAX_IDLE = 16
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from agentgym.core.isolation import serve; serve()"
 
 
-class _Worker:
+class Worker:
     def __init__(self) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, *map(str, sys.path)],
@@ -36,7 +36,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        _live.add(self)
+        live_workers.add(self)
 
     def send(self, value: object) -> None:
         assert self.process.stdin is not None
@@ -54,7 +54,7 @@ class _Worker:
         return problem
 
     def kill(self) -> None:
-        _live.discard(self)
+        live_workers.discard(self)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if hasattr(os, "killpg"):
                 os.killpg(self.process.pid, signal.SIGKILL)  # the tool's own children too
@@ -70,27 +70,27 @@ class _Worker:
                     pipe.close()
 
 
-_live: set[_Worker] = set()
-_idle: list[_Worker] = []
+live_workers: set[Worker] = set()
+_idle: list[Worker] = []
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_live.clear)
+    os.register_at_fork(after_in_child=live_workers.clear)
     os.register_at_fork(after_in_child=_idle.clear)
 
 
 @atexit.register
 def _kill_all() -> None:
-    for worker in list(_live):
+    for worker in list(live_workers):
         with contextlib.suppress(RuntimeError):  # no new thread may start at exit, and none is needed
             worker.kill()
 
 
-def _take_worker() -> _Worker:
+def _take_worker() -> Worker:
     while True:
         try:
             worker = _idle.pop()
         except IndexError:
-            return _Worker()
+            return Worker()
         if worker.process.poll() is None:
             return worker
         worker.kill()
@@ -116,7 +116,7 @@ async def call_isolated(function: Callable[[], Any], seconds: float | None) -> A
             worker.kill()
             raise Raised(AgentGymError(f"its process ended with status {worker.process.returncode}")) from None
     except BaseException:
-        if worker in _live:
+        if worker in live_workers:
             worker.kill()
         raise
     if len(_idle) < _MAX_IDLE:
@@ -128,7 +128,7 @@ async def call_isolated(function: Callable[[], Any], seconds: float | None) -> A
     return pickle.loads(value)
 
 
-async def _begin(worker: _Worker, payload: bytes, seconds: float | None) -> None:
+async def _begin(worker: Worker, payload: bytes, seconds: float | None) -> None:
     try:
         problem = await asyncio.wait_for(in_thread(worker.load, payload, seconds), _START_SECONDS)
     except (TimeoutError, EOFError, OSError) as error:

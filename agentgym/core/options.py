@@ -24,6 +24,12 @@ def check_number(name: str, value: object) -> float:
     return value
 
 
+def check_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name}={value!r}: give true or false.")
+    return value
+
+
 def check_seconds(name: str, value: object) -> float | None:
     if value is None or value == math.inf:
         return None

@@ -4,12 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import pydantic
 
 from agentgym.core.errors import ConfigError, suggest
 from agentgym.core.imports import load_object
+
+Choice: TypeAlias = str | dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ def load_plugin(seam: str, choice: Mapping[str, Any], built_in: Mapping[str, Cal
     values = {key: _value(f"{seam}.{key}", parameter, options) for key, parameter in parameters.items()}
     call = target(**values) if isinstance(target, type) else functools.partial(target, **values)
     return Plugin(call, {"name": name, **values})
+
+
+def load_inner(option: str, choice: Choice, built_in: Mapping[str, Callable[..., Any]]) -> Any:
+    """The plug-in that an option of another names, as a name or as a table with a name and options."""
+    table = {"name": choice} if isinstance(choice, str) else {"name": next(iter(built_in)), **choice}
+    return load_plugin(option, table, built_in).call
 
 
 def _value(key: str, parameter: inspect.Parameter, options: Mapping[str, Any]) -> Any:

@@ -20,6 +20,7 @@ from agentgym.core.options import check_names
 from agentgym.core.wrappers import as_env
 
 ENTRY_POINT_GROUP = "agentgym.envs"
+FILE_OPTIONS = ("data", "heldout", "corpus", "distractor_corpus")
 _ID = re.compile(r"[A-Za-z][\w.-]*-v\d+")
 
 EnvSource: TypeAlias = str | Callable[[], gymnasium.Env[Any, Any]]
@@ -110,7 +111,7 @@ def _builder(reference: str, overrides: dict[str, Any]) -> Callable[[], Any]:
 
 def _beside(file: Path | None, name: str, value: Any) -> Any:
     """A registered task file is also looked for beside the code that registered it."""
-    if file and name in ("data", "heldout") and isinstance(value, str | Path) and not Path(value).exists():
+    if file and name in FILE_OPTIONS and isinstance(value, str | Path) and not Path(value).exists():
         return beside if (beside := file.parent / value).is_file() else value
     return value
 

@@ -50,14 +50,14 @@ class RunFolder:
             raise ConfigError(f"{path} cannot be made ({error.strerror}). Choose another --out.") from error
         (path / "config.json").write_text(text + "\n", encoding="utf-8")
 
-    def write_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+    def write_metrics(self, metrics: Mapping[str, float], name: str = "metrics") -> dict[str, float]:
         """Append a line, and return it as written."""
         line = {"format": FORMAT, **metrics}
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
         return line
 
-    def write_trees(self, step: int, kind: Literal["train", "eval"], trees: Iterable[Tree]) -> None:
+    def write_trees(self, step: int, kind: Literal["warm", "train", "eval"], trees: Iterable[Tree]) -> None:
         with (self.path / "trees" / f"{step:06d}-{kind}.jsonl").open("a", encoding="utf-8") as file:
             file.writelines(map(tree_line, trees))
 

@@ -1,11 +1,13 @@
 """The base of every group of settings, with errors that name the key and the remedy."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
 import pydantic
 
 from agentgym.core.errors import ConfigError, nearest, suggest
+
+Share: TypeAlias = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 _REFUSED = dict.fromkeys(
     ["top_k", "top_p", "min_p"],

@@ -39,9 +39,9 @@ def read_rows(path: Path, prompt_fields: Sequence[str]) -> list[Row]:
     if data[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ConfigError(f"{path}: this is a workbook or an archive. Save the sheet as CSV (UTF-8).")
     if kind in (".jsonl", ".ndjson", ".json"):
-        return list(_json_rows(path, _decode(path, data)))
+        return list(_json_rows(path, decode_text(path, data)))
     if kind in (".csv", ".tsv", ".txt"):
-        return list(_csv_rows(path, _decode(path, data), prompt_fields))
+        return list(_csv_rows(path, decode_text(path, data), prompt_fields))
     raise ConfigError(f"{path}: unknown file type. Use .jsonl, .json, .csv, .tsv or .parquet, or one with .gz.")
 
 
@@ -51,7 +51,7 @@ def no_prompt_message(where: str, prompt_fields: Sequence[str], found: Sequence[
     return f'{where}: no {wanted} column (found: {shown}). Rename one, or name it with prompt_field="...".'
 
 
-def _decode(path: Path, data: bytes) -> str:
+def decode_text(path: Path, data: bytes) -> str:
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)

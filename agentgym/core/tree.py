@@ -27,7 +27,7 @@ class Node:
     text: str
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
-    """The sampler's, after temperature, for each token of an action."""
+    """The sampler's, after temperature, for each token of an action. Empty if it was not sampled in this context."""
     version: int | None = None
     """The number of updates behind the weights that sampled an action."""
     stop_reason: StopReason | None = None
@@ -35,6 +35,9 @@ class Node:
     """The token ranges of an observation that the environment produced."""
     warning: tuple[Span, ...] = ()
     """The token ranges of an observation that hold the harness's notes."""
+    source: "Node | None" = field(default=None, repr=False)
+    """The action that this one branches from midway. Its first `reused` tokens are that one's."""
+    reused: int = 0
     length: int = field(init=False)
     """Tokens from the root through this node."""
 
@@ -67,6 +70,16 @@ class Turn:
     def reward(self) -> float:
         return math.fsum(self.rewards.values())
 
+    @property
+    def errors(self) -> list[str]:
+        """The kind of each failure that the environment answered the action with."""
+        return [message.error for message in self.observation.messages if message.error] if self.observation else []
+
+    @property
+    def malformed(self) -> bool:
+        """Whether the action could not be carried out as written. A tool that ran and failed does not count."""
+        return any(error not in ("raised", "timeout") for error in self.errors)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Episode:
@@ -84,6 +97,10 @@ class Episode:
     retries: int = 0
     advantages: tuple[Credit, ...] | None = None
     """One for each turn, once credit has been assigned."""
+    drafts: tuple[Turn, ...] = ()
+    """What was sampled and is not trained on as it stands: calls that were rolled back, or the guided original."""
+    guided: bool = False
+    """Whether it was played with guidance that its prompt omits."""
 
     @property
     def outcome(self) -> float:
@@ -118,11 +135,17 @@ class Tree:
     seed: int = 0
     """The seed that every episode's environment was reset with."""
 
+    @property
+    def scored(self) -> tuple[Episode, ...]:
+        """The episodes without an error."""
+        return tuple(episode for episode in self.episodes if episode.error is None)
+
     def nodes(self) -> list[Node]:
         """Each node once, parents first, in an order that does not depend on timing."""
         ordered: dict[Node, None] = {}
         for episode in self.episodes:
-            for last in episode.nodes():
+            drafts = [turn.observation or turn.action for turn in episode.drafts]
+            for last in [*drafts, *episode.nodes()]:
                 fresh: list[Node] = []
                 node: Node | None = last
                 while node is not None and node not in ordered:

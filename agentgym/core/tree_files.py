@@ -25,6 +25,13 @@ def _message_record(message: Message) -> dict[str, Any]:
     return _record(message, tool_calls=calls) if calls else _record(message)
 
 
+def _source_record(node: Node, nodes: Mapping[Node | None, int]) -> dict[str, Any]:
+    """A source is written before its branches. It is forgotten if a sampler kept only the branch."""
+    if node.source is None:
+        return {}
+    return {"source": nodes[node.source]} if nodes.get(node.source, len(nodes)) < nodes[node] else {"source": None}
+
+
 def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments as strict JSON. A model can write NaN, a set or bytes, which are kept as their repr."""
     plain = {}
@@ -39,7 +46,7 @@ def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def tree_line(tree: Tree) -> str:
     nodes: dict[Node | None, int] = {node: index for index, node in enumerate(tree.nodes())}
-    distinct_turns = dict.fromkeys(turn for episode in tree.episodes for turn in episode.turns)
+    distinct_turns = dict.fromkeys(turn for episode in tree.episodes for turn in episode.drafts + episode.turns)
     turns = {turn: index for index, turn in enumerate(distinct_turns)}
     record = {
         "format": FORMAT,
@@ -49,6 +56,7 @@ def tree_line(tree: Tree) -> str:
         "seed": tree.seed,
         "nodes": [
             _record(node, parent=nodes.get(node.parent), messages=list(map(_message_record, node.messages)))
+            | _source_record(node, nodes)
             for node in nodes
             if node is not None
         ],
@@ -57,9 +65,10 @@ def tree_line(tree: Tree) -> str:
             for t in turns
         ],
         "episodes": [
-            {f.name: getattr(e, f.name) for f in fields(e)}
+            {f.name: getattr(e, f.name) for f in fields(e) if f.name not in ("drafts", "guided")}
             | {"prompt": nodes.get(e.prompt), "turns": [turns[turn] for turn in e.turns]}
             | {"outcome_rewards": dict(e.outcome_rewards)}
+            | ({"drafts": [turns[turn] for turn in e.drafts], "guided": e.guided} if e.drafts or e.guided else {})
             for e in tree.episodes
         ],
     }
@@ -78,7 +87,7 @@ def _tree(record: dict[str, Any]) -> Tree:
             for message in node["messages"]
         )
         values: dict[str, Any] = {name: _tuples(value) for name, value in node.items()}
-        values.update(parent=nodes[node["parent"]], messages=messages)
+        values.update(parent=nodes[node["parent"]], source=nodes[node.get("source")], messages=messages)
         nodes[index] = Node(**values)
     turns = [
         Turn(**turn | {"action": nodes[turn["action"]], "observation": nodes[turn["observation"]]})
@@ -90,6 +99,7 @@ def _tree(record: dict[str, Any]) -> Tree:
             | {
                 "prompt": nodes[episode["prompt"]],
                 "turns": tuple(turns[index] for index in episode["turns"]),
+                "drafts": tuple(turns[index] for index in episode.get("drafts", ())),
                 "advantages": _tuples(episode["advantages"]),
             }
         )
@@ -111,9 +121,9 @@ def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
     return (tree for file in files for tree in _read_file(file))
 
 
-def _file_order(file: Path) -> tuple[str, bool]:
+def _file_order(file: Path) -> tuple[str, int]:
     step, _, kind = file.stem.partition("-")
-    return step.zfill(20), kind != "train"
+    return step.zfill(20), {"warm": 0, "train": 1}.get(kind, 2)
 
 
 def _read_file(path: Path) -> Iterator[Tree]:

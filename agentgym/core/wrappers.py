@@ -39,7 +39,7 @@ class _Wrapped(Env):
         self._follow()
 
     def _follow(self) -> None:
-        for name in ("system_prompt", "tools", "examples", "forkable", "task", "_np_random"):
+        for name in ("system_prompt", "tools", "examples", "forkable", "reads_reasoning", "task", "_np_random"):
             setattr(self, name, getattr(self.inner, name, None))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:

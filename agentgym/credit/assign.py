@@ -18,31 +18,41 @@ class CreditAssignment:
     filters: Sequence[Callable[[Sequence[Tree]], Sequence[bool]]] = ()
     """Each says which trees to train on."""
 
+    @property
+    def rounds(self) -> int:
+        """How many sets of tasks a step may sample, to replace the trees that the filters drop."""
+        return max((getattr(keep, "rounds", 1) for keep in self.filters), default=1)
+
     def __call__(self, trees: Sequence[Tree]) -> list[Tree]:
         """The same trees, with `advantages` on each episode that is to be trained on.
 
         An episode with an error is hidden from every plug-in, so it enters no baseline.
         """
-        shaped = [replace(tree, episodes=tuple(map(self._shape, tree.episodes))) for tree in trees]
-        groups = {
-            index: replace(tree, episodes=scored)
-            for index, tree in enumerate(shaped)
-            if (scored := tuple(episode for episode in tree.episodes if episode.error is None))
-        }
+        shaped = self.shape(trees)
+        return self.estimate(shaped, self.select(shaped))
+
+    def shape(self, trees: Sequence[Tree]) -> list[Tree]:
+        return [replace(tree, episodes=tuple(map(self._shape, tree.episodes))) for tree in trees]
+
+    def select(self, trees: Sequence[Tree]) -> list[int]:
+        """The indices of the trees that pass every filter."""
+        chosen = [index for index, tree in enumerate(trees) if tree.scored]
         for keep in self.filters:
-            verdicts = _one_each(keep(list(groups.values())), len(groups), "A filter", "trees")
-            groups = {index: groups[index] for index, kept in zip(groups, verdicts, strict=True) if kept}
-        if not groups:
-            return shaped
-        estimates = _one_each(self.advantage(list(groups.values())), len(groups), "The advantage", "trees")
-        for (index, group), estimate in zip(groups.items(), estimates, strict=True):
+            verdicts = _one_each(keep(_groups(trees, chosen)), len(chosen), "A filter", "trees")
+            chosen = [index for index, kept in zip(chosen, verdicts, strict=True) if kept]
+        return chosen
+
+    def estimate(self, trees: Sequence[Tree], chosen: Sequence[int]) -> list[Tree]:
+        groups, credited = _groups(trees, chosen), list(trees)
+        estimates = _one_each(self.advantage(groups), len(groups), "The advantage", "trees") if groups else []
+        for index, group, estimate in zip(chosen, groups, estimates, strict=True):
             values = iter(_one_each(estimate, len(group.episodes), "The advantage", "episodes"))
             episodes = [
                 episode if episode.error is not None else replace(episode, advantages=_by_turn(episode, next(values)))
-                for episode in shaped[index].episodes
+                for episode in trees[index].episodes
             ]
-            shaped[index] = replace(shaped[index], episodes=tuple(episodes))
-        return shaped
+            credited[index] = replace(trees[index], episodes=tuple(episodes))
+        return credited
 
     def _shape(self, episode: Episode) -> Episode:
         for reward in self.rewards if episode.error is None else ():
@@ -51,13 +61,19 @@ class CreditAssignment:
         return episode
 
 
+def _groups(trees: Sequence[Tree], chosen: Sequence[int]) -> list[Tree]:
+    return [replace(trees[index], episodes=trees[index].scored) for index in chosen]
+
+
 def _one_each(values: Any, count: int, source: str, things: str) -> list[Any]:
     if not hasattr(values, "__len__") or len(values) != count:
         raise ConfigError(f"{source} must return one entry for each of {count} {things}, and returned {values!r:.80}.")
     return list(values)
 
 
-def _by_turn(episode: Episode, estimate: Any) -> tuple[Credit, ...]:
+def _by_turn(episode: Episode, estimate: Any) -> tuple[Credit, ...] | None:
+    if estimate is None:
+        return None
     turns = episode.turns
     values = (
         [estimate] * len(turns) if np.isscalar(estimate) else _one_each(estimate, len(turns), "The advantage", "turns")

@@ -141,6 +141,7 @@ class Mix(Env):
     system_prompt: Any = _OfPart()
     tools: Any = _OfPart()
     examples: Any = _OfPart()
+    reads_reasoning: Any = _OfPart()
     forkable: Any = _OfPart()
     replayable: Any = _OfPart()
     blocking = _OfPart()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from agentgym.core.tree import Tree
+from agentgym.core.tree import Episode, Tree, Turn
 
 _OF_EACH_PART = ("success_rate", "reward", "turns", "episodes", "errors")
 
@@ -27,20 +27,30 @@ def summarise(trees: Sequence[Tree]) -> dict[str, float]:
     return metrics
 
 
+def _taken(episode: Episode) -> list[Turn]:
+    """The turns that an environment took for it. A correction is a draft that was never taken where it stands."""
+    return list(episode.drafts) if episode.guided else [*episode.turns, *(t for t in episode.drafts if t.observation)]
+
+
 def _summary(trees: Sequence[Tree]) -> dict[str, float]:
-    everything = [episode for tree in trees for episode in tree.episodes]
+    played = [episode for tree in trees for episode in tree.episodes]
+    everything = [episode for episode in played if not episode.guided]  # help must not pass for skill
+    helped = [episode.success for episode in played if episode.guided and episode.error is None]
     scored = [episode for episode in everything if episode.error is None]
-    turns = dict.fromkeys(turn for episode in everything for turn in episode.turns)  # shared ones count once
+    turns = {turn.action: turn for episode in played for turn in _taken(episode)}.values()  # shared ones count once
+    actions = {turn.action for episode in played for turn in episode.turns + episode.drafts}
     replies = [message for turn in turns if turn.observation for message in turn.observation.messages]
     metrics: dict[str, float] = {
         "episodes": len(everything),
-        "errors": len(everything) - len(scored),
-        "retries": sum(episode.retries for episode in everything),
+        "errors": sum(episode.error is not None for episode in played),
+        "retries": sum(episode.retries for episode in played),
         "bad_calls": sum(message.error is not None for message in replies),
         "env_steps": len(turns),
-        "tokens/sampled": sum(len(turn.action.tokens) for turn in turns),
+        "tokens/sampled": sum(len(action.logprobs[action.reused :]) for action in actions),
         "success_rate_with_errors": sum(episode.success for episode in scored) / max(len(everything), 1),
     }
+    if helped:
+        metrics |= {"guided/episodes": len(helped), "guided/success_rate": fmean(helped)}
     if not scored:
         return metrics
     named: dict[str, float] = defaultdict(float)

@@ -8,7 +8,7 @@ from agentgym.core.env import Env
 from agentgym.core.tasks import Tasks, load_tasks
 from agentgym.core.wrappers import innermost
 from agentgym.envs.mix import Mix
-from agentgym.rollout.episodes import cannot_branch
+from agentgym.rollout.attempts import cannot_branch
 from agentgym.rollout.samplers import Sampler
 
 

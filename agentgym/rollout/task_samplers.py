@@ -20,7 +20,10 @@ from agentgym.rollout.metrics import trees_by_part
 
 
 class TaskSampler(Protocol):
-    """One that also has `observe(trees)` is shown each step's results, as a curriculum needs."""
+    """One that also has `observe(trees)` is shown each step's results, as a curriculum needs.
+
+    One that has `check(tasks)` can refuse the training tasks before the model loads.
+    """
 
     def __call__(self, tasks: Sequence[Task], count: int, step: int, seed: int) -> Sequence[Task]: ...
 
@@ -96,13 +99,16 @@ class Curriculum:
     state: dict[str, Any] = field(default_factory=dict, init=False)
     """Plain JSON: for each part played, its `recent` success rates by task and whether it is `passed`."""
 
-    def __call__(self, tasks: Sequence[Task], count: int, step: int, seed: int) -> list[Task]:
-        if not (parts := _weighted_parts(tasks)):
+    def check(self, tasks: Sequence[Task]) -> None:
+        if not _weighted_parts(tasks):
             raise ConfigError(
                 "The curriculum moves through the parts of a mix, and this environment has none. Use Mix-v0, "
                 "as in env=Mix-v0 env.parts.level.id=Sokoban-v0 env.parts.level.difficulty=[1,2,3]."
             )
-        weights: dict[str, float] = {}
+
+    def __call__(self, tasks: Sequence[Task], count: int, step: int, seed: int) -> list[Task]:
+        self.check(tasks)
+        parts, weights = _weighted_parts(tasks), dict[str, float]()
         for name, group in parts.items():
             if not self.state.get(name, {}).get("passed"):
                 total = sum(weights.values())

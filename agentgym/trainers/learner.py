@@ -1,24 +1,25 @@
-"""Takes an optimiser step on a step's episodes."""
+"""Takes a training step's optimiser steps."""
 
-import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from agentgym.agents.chat import Chat
 from agentgym.agents.language_model import LanguageModel
-from agentgym.core.errors import ConfigError
-from agentgym.core.tree import Episode
-from agentgym.trainers.batch import Batch, Totals
-from agentgym.trainers.packing import Pack, micro_batches
+from agentgym.core.seeds import derive_seed
+from agentgym.core.tree import Tree
+from agentgym.trainers.batch import Batch, Batches
+from agentgym.trainers.objective import Objective
+from agentgym.trainers.packing import Pack
 from agentgym.trainers.recipe import UpdateSettings
 from agentgym.trainers.rows import Kind, Row, episode_row
-from agentgym.trainers.scoring import token_logprobs
-
-Loss = Callable[[Batch], Tensor]
+from agentgym.trainers.scoring import Scorer
+from agentgym.trainers.teacher import Teacher
 
 
 class Learner:
@@ -26,113 +27,128 @@ class Learner:
         self,
         model: LanguageModel,
         settings: UpdateSettings,
-        policy_loss: Loss,
-        auxiliary: Mapping[str, Loss],
+        objective: Objective,
         temperature: float,
+        chat: Chat | None = None,
     ) -> None:
-        self._model, self._settings, self._temperature = model, settings, temperature
-        self._policy_loss, self._auxiliary = policy_loss, auxiliary
-        self._share = settings.packing and model.branches
-        losses = [policy_loss, *auxiliary.values()]
-        self._observations = any(getattr(loss, "needs_observations", False) for loss in losses)
-        self._reference = _snapshot(model) if any(getattr(loss, "needs_reference", False) for loss in losses) else None
+        self._model, self._settings, self._objective = model, settings, objective
+        self._scorer = Scorer(settings, temperature, settings.packing and model.branches)
+        self._reference = model.snapshot() if objective.having("needs_reference") else None
+        self._teacher = None
+        for loss in objective.having("teacher_note"):
+            assert chat is not None
+            self._teacher = Teacher(model, chat, loss)
         self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(
             self._parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )
 
-    def update(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """One step on the episodes that have advantages. A gradient that is not finite changes nothing."""
-        metrics = self.backward(episodes)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm).item()
-        stepped = math.isfinite(norm) and metrics["tokens/computed"] > 0
-        if stepped:
-            self._optimizer.step()
-            self._model.version += 1
-        self._optimizer.zero_grad()
-        metrics |= {"grad_norm": norm, "update_skipped": int(not stepped)}
+    def update(self, trees: Sequence[Tree], step: int = 1) -> dict[str, float]:
+        """Train on the episodes that have advantages. A gradient that is not finite changes nothing."""
+        rows, before = self._prepare(trees, step)
+        version, passes = self._model.version, []
+        for part in self._minibatches(rows, step):
+            metrics = self._backward(part, step)
+            norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm).item()
+            if math.isfinite(norm) and metrics["tokens/computed"]:
+                self._optimizer.step()
+                self._model.version += 1
+            self._optimizer.zero_grad()
+            passes.append(metrics | {"grad_norm": norm})
+        if (updates := self._model.version - version) and self._teacher:
+            self._teacher.follow()
+        metrics = _summary(passes) | before | {"updates": updates, "update_skipped": int(not updates)}
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
-    def backward(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Add the step's gradient to the parameters, a micro-batch at a time."""
-        rows = [
-            episode_row(episode, observations=self._observations, mask_truncated=self._settings.mask_truncated)
-            for episode in episodes
-            if episode.advantages is not None
-        ]
-        totals = Totals.of(rows)
-        sums: dict[str, float] = defaultdict(float, {"loss": 0.0})
-        computed, gap = 0, 0.0
-        for group in micro_batches(rows, self._settings.micro_batch_tokens, share=self._share):
-            pack = Pack.of(group, share=self._share)
-            batch = self._batch(group, pack, totals)
-            terms = self._terms(batch)
+    def backward(self, trees: Sequence[Tree], step: int = 1) -> dict[str, float]:
+        """Add the gradient of all the episodes to the parameters, and take no step."""
+        rows, before = self._prepare(trees, step)
+        return _summary([self._backward(rows, step)]) | before
+
+    def _prepare(self, trees: Sequence[Tree], step: int) -> tuple[list[Row], dict[str, float]]:
+        objective, settings = self._objective, self._settings
+        options = {
+            "observations": bool(objective.having("needs_observations")),
+            "template": bool(objective.having("needs_template_tokens")),
+            "mask_truncated": settings.mask_truncated,
+        }
+        groups = [tree.scored for tree in trees]
+        rows = [episode_row(e, group, **options) for group in groups for e in group if e.advantages is not None]
+        # The first update finds the old log-probs of a rewritten context by itself. Later ones would be too late.
+        unscored = settings.epochs * settings.minibatches > 1 and any(np.isnan(r.old_logprobs).any() for r in rows)
+        metrics = (
+            self._look_first(rows) if unscored or objective.corrections or objective.having("needs_old_policy") else {}
+        )
+        for row in rows:
+            row.teacher = self._teacher.row_for(row) if self._teacher else None
+        for loss in objective.having("begin"):
+            loss.begin(Batches(rows, settings, step, self._model.vocabulary).whole)
+        return rows, metrics
+
+    @torch.no_grad()
+    def _look_first(self, rows: Sequence[Row]) -> dict[str, float]:
+        """Score every row under the weights as they are before the step."""
+        own, gap = {row: np.zeros(0) for row in rows}, 0.0
+        for group, pack in self._scorer.packs(rows):
+            scores = self._scorer(self._model, group, pack)
+            for row, logp, entropy in zip(group, scores.logp.tolist(), scores.entropy.tolist(), strict=True):
+                own[row], row.old_entropy = np.array(logp[: len(row.tokens)]), entropy[: len(row.tokens)]
+                gaps = np.nan_to_num(own[row] - row.old_logprobs)[np.array(row.kinds) == Kind.ACTION]
+                gap = max(gap, float(np.abs(gaps).max(initial=0)))
+        self._objective.correct(rows, list(own.values()))
+        if not self._objective.corrections:
+            return {"logprob_gap": gap}
+        kinds = np.array([kind for row in rows for kind in row.kinds])
+        weights = np.array([weight for row in rows for weight in row.weights])[kinds <= Kind.ACTION]
+        return {"logprob_gap": gap, "corrections/dropped": float((weights == 0).sum() / max(len(weights), 1))}
+
+    def _minibatches(self, rows: list[Row], step: int) -> Iterator[list[Row]]:
+        """A task's episodes stay side by side, so that a minibatch still shares their tokens."""
+        count = min(self._settings.minibatches, max(len(rows), 1))
+        tasks = {id(row.group): place for place, row in enumerate(rows)}
+        for epoch in range(self._settings.epochs):
+            if count > 1:
+                rows = sorted(rows, key=lambda row: derive_seed(step, epoch, tasks[id(row.group)]))
+            for part in range(count):
+                yield rows[part * len(rows) // count : (part + 1) * len(rows) // count]
+
+    def _backward(self, rows: Sequence[Row], step: int) -> dict[str, float]:
+        """Add one optimiser step's gradient to the parameters, a micro-batch at a time."""
+        batches = Batches(rows, self._settings, step, self._model.vocabulary)
+        totals = batches.totals
+        sums: dict[str, float] = defaultdict(float, {"loss": 0.0, "logprob_gap": 0.0, "tokens/computed": 0})
+        for group, pack in self._scorer.packs(rows):
+            batch = self._batch(batches, group, pack)
+            terms = self._objective.terms(batch, group)
             loss = torch.stack(list(terms.values())).sum()
             loss.backward()
-            computed += len(pack.tokens)
+            sums["tokens/computed"] += len(pack.tokens)
             sums["loss"] += loss.item()
             for name, term in terms.items():
                 sums[f"loss/{name}"] += term.item()
-            logp = batch.logp.detach()
-            gap = max(gap, torch.where(batch.mask, logp - batch.old_logp, 0).abs().max().item())
+            sums["logprob_gap"] = max(sums["logprob_gap"], batch.log_ratio.abs().max().item())
             if totals.action_tokens:
                 sums["entropy"] += batch.entropy[batch.mask].sum().item() / totals.action_tokens
             if totals.body_tokens:
-                sums["observation_loss"] -= logp[batch.body_mask].sum().item() / totals.body_tokens
-        in_rows = sum(len(path) for row in rows for path in row.paths)
-        return dict(sums) | {
-            "logprob_gap": gap,
-            "tokens/in_rows": in_rows,
-            "tokens/computed": computed,
-            "tokens/saved": 1 - computed / in_rows if in_rows else 0.0,
-        }
+                sums["observation_loss"] -= batch.logp[batch.body_mask].sum().item() / totals.body_tokens
+        return dict(sums) | {"tokens/in_rows": sum(len(path) for row in rows for path in row.paths)}
 
-    def _terms(self, batch: Batch) -> dict[str, Tensor]:
-        token_loss = self._policy_loss(batch)
-        if getattr(token_loss, "shape", None) != batch.logp.shape:
-            raise ConfigError("A policy loss must return a tensor shaped like batch.logp: a value for each token.")
-        terms = {"policy": batch.aggregate(token_loss)} | {name: loss(batch) for name, loss in self._auxiliary.items()}
-        for name, term in terms.items():
-            if getattr(term, "shape", None) != ():
-                raise ConfigError(f"auxiliary.{name} must return one number as a tensor, such as batch.aggregate(...).")
-        return terms
-
-    def _batch(self, rows: Sequence[Row], pack: Pack, totals: Totals) -> Batch:
-        """Run the pack, and gather its results back into a plain row for each episode."""
-        targets = [token for row in rows for token in row.tokens]
-        temperatures = [self._temperature if kind == Kind.ACTION else 1.0 for row in rows for kind in row.kinds]
-
-        def score(model: LanguageModel) -> tuple[Tensor, Tensor]:
-            chunk = self._settings.logit_chunk
-            return token_logprobs(model.logits, pack.hidden(model), pack.sources, targets, temperatures, chunk)
-
-        def padded(flat: Tensor) -> Tensor:
-            return pad_sequence(list(flat.split([len(row.tokens) for row in rows])), batch_first=True)
-
-        def column(name: str, dtype: torch.dtype) -> Tensor:
-            values = [value for row in rows for value in getattr(row, name)]
-            return padded(torch.tensor(values, dtype=dtype, device=self._model.device))
-
+    def _batch(self, batches: Batches, rows: list[Row], pack: Pack) -> Batch:
         with torch.no_grad():
-            ref_logp = padded(score(self._reference)[0]) if self._reference else None
-        logp, entropy = score(self._model)
-        kinds = column("kinds", torch.long)
-        return Batch(
-            logp=padded(logp),
-            old_logp=column("old_logprobs", logp.dtype),
-            advantages=column("advantages", logp.dtype),
-            mask=kinds == Kind.ACTION,
-            body_mask=kinds == Kind.BODY,
-            warning_mask=kinds == Kind.WARNING,
-            turns=column("turns", torch.long),
-            entropy=padded(entropy.detach()),
-            totals=totals,
-            aggregation=self._settings.aggregation,
-            horizon=self._settings.horizon,
-            ref_logp=ref_logp,
-        )
+            ref_logp = self._scorer(self._reference, rows, pack).logp if self._reference else None
+        top, entropy = self._teacher.top_k if self._teacher else 0, bool(self._objective.having("needs_entropy"))
+        scores = self._scorer(self._model, rows, pack, top=top, entropy=entropy)
+        teacher = self._teacher.teach(self._scorer, rows, scores) if self._teacher else None
+        return replace(batches.of(rows, scores.logp, scores.entropy), ref_logp=ref_logp, teacher=teacher)
 
 
-def _snapshot(model: LanguageModel) -> LanguageModel:
-    """The present weights. Only what training changes is copied, so under LoRA this costs next to nothing."""
-    return copy.deepcopy(model, {id(p): p for p in model.module.parameters() if not p.requires_grad})
+def _summary(passes: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Tokens add up over a step's updates, the gap is that of the first, and the rest are means."""
+    names = dict.fromkeys(name for metrics in passes for name in metrics)
+    computed, in_rows = (sum(metrics[f"tokens/{name}"] for metrics in passes) for name in ("computed", "in_rows"))
+    return {name: fmean(metrics[name] for metrics in passes if name in metrics) for name in names} | {
+        "logprob_gap": passes[0]["logprob_gap"],
+        "tokens/in_rows": in_rows,
+        "tokens/computed": computed,
+        "tokens/saved": 1 - computed / in_rows if in_rows else 0.0,
+    }

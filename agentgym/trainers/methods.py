@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from agentgym.core.errors import require_extra
+from agentgym.core.errors import ConfigError, require_extra
 from agentgym.core.plugins import load_plugin
 from agentgym.credit.advantages import ADVANTAGES
 from agentgym.credit.assign import CreditAssignment
+from agentgym.credit.corrections import CORRECTIONS
+from agentgym.credit.filters import FILTERS
+from agentgym.credit.rewards import REWARDS
 from agentgym.rollout.samplers import SAMPLERS, Sampler
 from agentgym.rollout.task_samplers import TASK_SAMPLERS, TaskSampler
-from agentgym.trainers.recipe import Recipe
+from agentgym.trainers.combinations import check_combination
+from agentgym.trainers.recipe import Recipe, UpdateSettings
+
+if TYPE_CHECKING:
+    from agentgym.trainers.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -18,8 +25,9 @@ class Methods:
     task_sampler: TaskSampler
     sampler: Sampler
     credit: CreditAssignment
-    policy_loss: Any
-    auxiliary: dict[str, Any]
+    objective: "Objective"
+    update: UpdateSettings
+    """The recipe's, with what follows from its other keys filled in."""
     config: dict[str, Any]
     """The whole recipe, with every plug-in's defaults written out."""
 
@@ -38,11 +46,31 @@ def load_methods(recipe: Recipe) -> Methods:
         return {label: plugin.call for label, plugin in plugins.items()}
 
     task_sampler, sampler = one("task_sampler", TASK_SAMPLERS), one("sampler", SAMPLERS)
-    rewards, filters = list(each("rewards", {}).values()), list(each("filters", {}).values())
+    rewards, filters = list(each("rewards", REWARDS).values()), list(each("filters", FILTERS).values())
     credit = CreditAssignment(one("advantage", ADVANTAGES), rewards, filters)
+    corrections = list(each("corrections", CORRECTIONS).values())
 
     require_extra("train", "Training", "torch", "transformers", "peft")
     from agentgym.trainers.losses import AUXILIARY_LOSSES, POLICY_LOSSES
+    from agentgym.trainers.objective import Objective
 
     policy_loss, auxiliary = one("policy_loss", POLICY_LOSSES), each("auxiliary", AUXILIARY_LOSSES)
-    return Methods(task_sampler, sampler, credit, policy_loss, auxiliary, config)
+    objective = Objective(policy_loss, auxiliary, corrections, getattr(credit.advantage, "refine", None))
+    if len(objective.having("teacher_note")) > 1:
+        raise ConfigError("Two losses each want a teacher, and a run has one. Keep one of them.")
+    update = _update_settings(recipe, getattr(policy_loss, "aggregation", None))
+    config["update"] = update.model_dump()
+    check_combination(config, getattr(sampler, "size", None))
+    return Methods(task_sampler, sampler, credit, objective, update, config)
+
+
+def _update_settings(recipe: Recipe, required: str | None) -> UpdateSettings:
+    update = recipe.update
+    if required and update.aggregation != required and "aggregation" in update.model_fields_set:
+        raise ConfigError(
+            f'{recipe.policy_loss.name} is defined with "{required}", and update.aggregation is '
+            f'"{update.aggregation}". Set update.aggregation={required}.'
+        )
+    aggregation = required or update.aggregation
+    horizon = recipe.rollout.max_turn_tokens if aggregation == "seq-mean-token-sum-norm" else None
+    return update.model_copy(update={"aggregation": aggregation, "horizon": update.horizon or horizon})

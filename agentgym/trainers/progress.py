@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ class Progress:
         self._console = Console(quiet=not shown, highlight=False, soft_wrap=True)
         self._began = time.monotonic()
         self._needs_heading = True
+        self._start = "before training"
         self._errors_shown: set[str] = set()
 
     def say(self, text: str, style: str = "") -> None:
@@ -57,11 +59,17 @@ class Progress:
         )
         self.say("  ".join([f"{step}/{steps}".rjust(width), *cells, _clock(seconds_left).rjust(9)]) + note)
 
+    def warm_start(self, step: int, steps: int, metrics: Mapping[str, float]) -> None:
+        """About ten lines, however many steps there are."""
+        if step in (1, steps) or step % max(steps // 10, 1) == 0:
+            self.say(f"Warm start {step}/{steps}: loss {metrics.get('loss', math.nan):.3f}")
+            self._start = "after the warm start"
+
     def evaluation(self, step: int, tasks: int, metrics: Mapping[str, float]) -> None:
         rate = f"{metrics['success_rate']:.0%}" if "success_rate" in metrics else "unknown"
         errors = f", {metrics['errors']:.0f} errors left out" if metrics["errors"] else ""
         self.say(
-            f"Held-out success {f'after step {step}' if step else 'before training'}: {rate} of {tasks} tasks{errors}",
+            f"Held-out success {f'after step {step}' if step else self._start}: {rate} of {tasks} tasks{errors}",
             "cyan",
         )
 

@@ -47,6 +47,19 @@ class UpdateSettings(Settings):
     logit_chunk: PositiveInt = 256
     """Positions whose logits exist at one time."""
     packing: bool = True
+    epochs: PositiveInt = 1
+    """Passes over a step's episodes."""
+    minibatches: PositiveInt = 1
+    """Optimiser steps in each pass."""
+
+
+class WarmStartSettings(Settings):
+    steps: NonNegativeInt = 0
+    data: str = "oracle"
+    """Or a run folder, or a file of trees."""
+    tasks_per_step: PositiveInt = 16
+    learning_rate: NonNegativeFloat = 1e-5
+    only_successes: bool = True
 
 
 class EvalSettings(Settings):
@@ -64,6 +77,8 @@ class Recipe(Settings):
     seed: NonNegativeInt = 0
     steps: NonNegativeInt = 100
     tasks_per_step: PositiveInt = 8
+    token_budget: PositiveInt | None = None
+    """Stop after the step that brings the sampled tokens to this many."""
     rollout: RolloutSettings = RolloutSettings()
     task_sampler: PluginChoice = PluginChoice(name="shuffled")
     sampler: PluginChoice = PluginChoice(name="chain")
@@ -72,18 +87,20 @@ class Recipe(Settings):
     advantage: PluginChoice = PluginChoice(name="grpo")
     policy_loss: PluginChoice = PluginChoice(name="clip")
     auxiliary: dict[str, PluginChoice] = Field(default_factory=dict)
+    corrections: dict[str, PluginChoice] = Field(default_factory=dict)
     update: UpdateSettings = UpdateSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
     eval: EvalSettings = EvalSettings()
 
     @classmethod
     def dotted_keys(cls) -> list[str]:
-        return [*super().dotted_keys(), "env.data", "env.heldout", "sampler.samples", "extends"]
+        return [*super().dotted_keys(), "env.data", "env.heldout", "sampler.samples", "extends", "preset"]
 
     @classmethod
     def read(cls, values: Any) -> Self:
         recipe = super().read(values)
         if recipe.rollout.temperature == 0:
             raise ConfigError("rollout.temperature=0 makes all attempts alike, so nothing is learnt. Raise it.")
-        if recipe.update.aggregation == "seq-mean-token-sum-norm":
-            needed_horizon(recipe.update.horizon)
+        if not recipe.warm_start.steps and recipe.warm_start.data != "oracle":
+            raise ConfigError("warm_start.data is set, but warm_start.steps is 0. Say how many steps to take on it.")
         return recipe

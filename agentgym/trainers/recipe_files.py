@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from agentgym.core.errors import ConfigError, describe, nearest, suggest
+from agentgym.core.registry import FILE_OPTIONS
 from agentgym.trainers.recipe import Recipe
 
 Table: TypeAlias = dict[str, Any]
@@ -18,13 +19,21 @@ BUILT_IN = Path(__file__).parent / "recipes"
 _MAIN_KEYS = {"model": "name", "env": "id"} | dict.fromkeys(
     ["task_sampler", "sampler", "advantage", "policy_loss"], "name"
 )
-_PLUGIN_LISTS = ("rewards", "filters", "auxiliary")
+_PLUGIN_LISTS = ("rewards", "filters", "auxiliary", "corrections")
+_PATH_KEYS = ("id", "name", "chat_template", "base", "guide", *FILE_OPTIONS)
+# What makes up a method. A preset replaces these wherever an earlier recipe set them.
+_METHOD_TABLES = ("sampler", "rewards", "filters", "advantage", "policy_loss", "auxiliary")
+_METHOD_UPDATE_KEYS = ("aggregation", "horizon", "epochs")
 
 
 def load_recipe(source: RecipeSource, *overrides: Mapping[str, Any]) -> Recipe:
     """A checked recipe from a built-in name, a file or a dict. The keys of overrides may have dots."""
     table = _extended(source, Path(), ()) if isinstance(source, Mapping) else _read(_find(source, Path()), ())
     table = _merge(table, functools.reduce(_update, map(_tables, overrides), {}))
+    if (preset := table.pop("preset", None)) is not None:
+        if not isinstance(preset, str) or preset.lower().replace("_", "-") not in presets():
+            raise ConfigError(f'There is no preset "{preset}". {suggest(str(preset), presets())}')
+        table = _merge(_tables(presets()[preset.lower().replace("_", "-")]), table)
     for section in _PLUGIN_LISTS:
         if isinstance(entries := table.get(section), dict):
             table[section] = {
@@ -36,6 +45,10 @@ def load_recipe(source: RecipeSource, *overrides: Mapping[str, Any]) -> Recipe:
         if isinstance(table.get(section), dict) and not (field := Recipe.model_fields[section]).is_required():
             table[section].setdefault(key, field.default.name)
     return Recipe.read(table)
+
+
+def presets() -> dict[str, Table]:
+    return tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))
 
 
 def _find(name: str | os.PathLike[str], folder: Path) -> Path:
@@ -98,6 +111,10 @@ def _update(base: Table, changes: Mapping[str, Any]) -> Table:
 
 def _merge(base: Table, changes: Table) -> Table:
     """Choosing another environment or plug-in drops the options that belonged to the one before."""
+    if "preset" in changes:
+        base = {key: value for key, value in base.items() if key not in _METHOD_TABLES}
+        if isinstance(update := base.get("update"), dict):
+            base["update"] = {key: value for key, value in update.items() if key not in _METHOD_UPDATE_KEYS}
     kept = dict(base)
     for section, key in _MAIN_KEYS.items():
         old, new = base.get(section), changes.get(section)
@@ -128,7 +145,7 @@ def _beside(folder: Path, table: Table) -> Table:
     for key, value in table.items():
         if isinstance(value, dict):
             resolved[key] = _beside(folder, value)
-        elif key in ("id", "name", "data", "heldout", "chat_template") and isinstance(value, str):
+        elif key in _PATH_KEYS and isinstance(value, str):
             file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
             if ("." in file or "/" in file) and folder != Path() and (folder / file).exists():
                 resolved[key] = f"{os.path.normpath(folder / file)}{colon}{name}"

@@ -1,6 +1,8 @@
 """An episode as the learner sees it: the tokens to score, each in the context that it was sampled in."""
 
 import enum
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,12 +15,15 @@ class Kind(enum.IntEnum):
     ACTION = 1
     BODY = 2
     WARNING = 3
+    TEMPLATE = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     """The lists have an entry for each scored token. Kinds come from the tree, and never from the text."""
 
+    episode: Episode
+    group: Sequence[Episode] = ()
     paths: list[list[int]] = field(default_factory=list)
     """The model's inputs. There are several only if the history was rewritten between turns."""
     places: list[tuple[int, int]] = field(default_factory=list)
@@ -27,13 +32,25 @@ class Row:
     kinds: list[int] = field(default_factory=list)
     turns: list[int] = field(default_factory=list)
     old_logprobs: list[float] = field(default_factory=list)
+    """NaN on a token that was sampled in another context, until the learner has scored it."""
     advantages: list[float] = field(default_factory=list)
+    old_entropy: list[float] = field(default_factory=list)
+    """This and the weights are empty until a pass before the update fills them."""
+    weights: list[float] = field(default_factory=list)
+    teacher: "Row | None" = None
 
 
-def episode_row(episode: Episode, *, observations: bool, mask_truncated: bool = False) -> Row:
-    """Score the sampled tokens and, if a loss needs them, the bodies and warnings of observations."""
+def episode_row(
+    episode: Episode,
+    group: Sequence[Episode] = (),
+    *,
+    observations: bool,
+    template: bool = False,
+    mask_truncated: bool = False,
+) -> Row:
+    """Score the sampled tokens and, if a loss needs them, observations: bodies and warnings, or every token."""
     assert episode.advantages is not None
-    row = Row()
+    row = Row(episode, group)
     tip: Node | None = None
 
     def score(node: Node, offsets: list[int], turn: int, kinds: list[int]) -> None:
@@ -54,10 +71,11 @@ def episode_row(episode: Episode, *, observations: bool, mask_truncated: bool = 
         action, count = turn.action, len(turn.action.tokens)
         if count and not (mask_truncated and action.stop_reason == "length"):
             score(action, list(range(count)), index, [Kind.ACTION] * count)
-            row.old_logprobs += action.logprobs
+            row.old_logprobs += action.logprobs or [math.nan] * count
             row.advantages += np.broadcast_to(credit, count).tolist()
         if observations and (node := turn.observation) is not None:
-            parts = [(Kind.WARNING, node.warning), (Kind.BODY, node.body)]
+            whole = ((0, len(node.tokens)),) if template else ()
+            parts = [(Kind.TEMPLATE, whole), (Kind.WARNING, node.warning), (Kind.BODY, node.body)]
             kinds: dict[int, int] = {offset: kind for kind, spans in parts for span in spans for offset in range(*span)}
             if offsets := sorted(kinds):
                 score(node, offsets, index, [kinds[offset] for offset in offsets])

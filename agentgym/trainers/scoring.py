@@ -1,11 +1,27 @@
 """Log-probs of chosen tokens, without ever holding the logits of a whole batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
+
+from agentgym.agents.language_model import LanguageModel
+from agentgym.trainers.packing import Pack, micro_batches
+from agentgym.trainers.recipe import UpdateSettings
+from agentgym.trainers.rows import Kind, Row
+
+
+class Scores(NamedTuple):
+    logp: Tensor
+    entropy: Tensor
+    top_logp: Tensor
+    """With a last axis over `top_ids`, which is empty unless they were asked for."""
+    top_ids: Tensor
 
 
 def token_logprobs(
@@ -15,34 +31,71 @@ def token_logprobs(
     targets: Sequence[int],
     temperatures: Sequence[float],
     chunk: int,
-) -> tuple[Tensor, Tensor]:
-    """The log-prob of each target given `hidden[source]`, and that distribution's entropy (no gradient).
+    *,
+    top: int | Tensor = 0,
+    entropy_gradient: bool = False,
+) -> Scores:
+    """The log-prob of each target given `hidden[source]`, and that distribution's entropy.
 
+    `top` asks for more log-probs: of that many likeliest tokens, or of the given ids [targets, any].
     A distribution is made once however many rows read it. At most `chunk` exist at a time: if there
     are more, each chunk is made again in the backward pass instead of being kept.
     """
     distinct, which = np.unique(np.column_stack([sources, temperatures]), axis=0, return_inverse=True)
     which = which.reshape(-1)
     order = np.argsort(which, kind="stable")
-    sorted_which, sorted_targets = which[order], np.asarray(targets)[order]
 
     def on_device(values: np.ndarray) -> Tensor:
         return torch.as_tensor(values.astype(np.int64), device=hidden.device)
 
-    def score(states: Tensor, scale: list[float], rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def score(states: Tensor, scale: list[float], rows: Tensor, asked: Tensor) -> tuple[Tensor, ...]:
         logits = head(states)
         logprobs = torch.log_softmax(logits / logits.new_tensor(scale)[:, None], dim=-1)
-        with torch.no_grad():
-            entropy = torch.special.entr(logprobs.exp()).sum(-1)
-        return logprobs[rows, tokens], entropy[rows]
+        if entropy_gradient:
+            entropy = -(logprobs.exp() * logprobs).sum(-1)
+        else:
+            entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
+        ids = top[asked] if isinstance(top, Tensor) else logprobs.topk(min(top, logits.shape[-1])).indices[rows]
+        return logprobs[rows, tokens[asked]], entropy[rows], logprobs[rows[:, None], ids], ids
 
-    parts = []
+    parts, tokens, sorted_which = [], on_device(np.asarray(targets)), which[order]
     recompute = len(distinct) > chunk and torch.is_grad_enabled()
     for number, states in enumerate(hidden[on_device(distinct[:, 0])].split(chunk)):
         first = number * chunk
         low, high = np.searchsorted(sorted_which, [first, first + chunk])
         scale = distinct[first : first + chunk, 1].tolist()
-        arguments = (states, scale, on_device(sorted_which[low:high] - first), on_device(sorted_targets[low:high]))
+        arguments = (states, scale, on_device(sorted_which[low:high] - first), on_device(order[low:high]))
         parts.append(checkpoint(score, *arguments, use_reentrant=False) if recompute else score(*arguments))
     restore = on_device(np.argsort(order))
-    return torch.cat([part[0] for part in parts])[restore], torch.cat([part[1] for part in parts])[restore]
+    return Scores(*(torch.cat(column)[restore] for column in zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Runs rows through a model in packs, and gathers the results back into a padded line for each row."""
+
+    settings: UpdateSettings
+    temperature: float
+    share: bool
+
+    def packs(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Pack]]:
+        for group in micro_batches(rows, self.settings.micro_batch_tokens, share=self.share):
+            yield group, Pack.of(group, share=self.share)
+
+    def __call__(
+        self, model: LanguageModel, rows: Sequence[Row], pack: Pack, *, top: int | Tensor = 0, entropy: bool = False
+    ) -> Scores:
+        lengths = [len(row.tokens) for row in rows]
+        if isinstance(top, Tensor):
+            top = torch.cat([ids[:length] for ids, length in zip(top, lengths, strict=True)])
+        flat = token_logprobs(
+            model.logits,
+            pack.hidden(model),
+            pack.sources,
+            [token for row in rows for token in row.tokens],
+            [self.temperature if kind == Kind.ACTION else 1.0 for row in rows for kind in row.kinds],
+            self.settings.logit_chunk,
+            top=top,
+            entropy_gradient=entropy,
+        )
+        return Scores(*(pad_sequence(list(column.split(lengths)), batch_first=True) for column in flat))

@@ -53,6 +53,12 @@ def train(
     if not counts[0]:
         raise ConfigError(f"Every task of {env.name} is held out. Set env.heldout to a share, such as 0.1.")
 
+    if check := getattr(methods.task_sampler, "check", None):
+        check(env.tasks.split("train"))
+
+    from agentgym.trainers.warm_start import Demonstrations
+
+    demonstrations = Demonstrations(settings, make_env, env) if settings.warm_start.steps else None
     display = Progress(shown=progress)
     with display.doing(f"Loading {settings.model.name}"):
         from agentgym.agents.loading import load_local_model
@@ -64,5 +70,5 @@ def train(
     if not local.model.branches:
         display.say("A mask cannot keep branches apart in this model, so it runs row by row.", "yellow")
     loop = Loop(settings, methods, make_env, env, local, RunFolder(path, {"recipe": methods.config}), display)
-    loop.run()
+    loop.run(demonstrations)
     return Run(path, loop.metrics)

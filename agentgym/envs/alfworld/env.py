@@ -11,12 +11,12 @@ import numpy as np
 from agentgym.core.env import Env, Start, Step, not_running
 from agentgym.core.errors import require_extra
 from agentgym.core.messages import Action
-from agentgym.core.options import check_count
+from agentgym.core.options import check_count, check_switch
 from agentgym.envs.alfworld import engine
 from agentgym.envs.alfworld.games import command_forms, find_games
 from agentgym.envs.alfworld.workers import Lease
 from agentgym.envs.household.commands import Command, read_command
-from agentgym.envs.household.protocol import Refusal, check_switch, check_task_types, choose, offer, turn
+from agentgym.envs.household.protocol import Refusal, check_task_types, choose, offer, turn
 
 _BANNER = "-= Welcome to TextWorld, ALFRED! =-"
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from agentgym.core.concurrency import in_thread
 from agentgym.core.errors import InfrastructureError, describe
-from agentgym.core.isolation import _live, _Worker
+from agentgym.core.isolation import Worker, live_workers
 
 T = TypeVar("T")
 Request = Callable[[Path, tuple[str, ...]], T]
@@ -20,24 +20,24 @@ Request = Callable[[Path, tuple[str, ...]], T]
 IDLE_SECONDS = 20.0
 _CALL_SECONDS = 300.0  # then the worker ends itself, whether or not its parent still lives
 
-_idle: dict[_Worker, tuple[Path, threading.Timer]] = {}
+_idle: dict[Worker, tuple[Path, threading.Timer]] = {}
 """Each with the game that it has loaded. Whoever pops a worker owns it, so no lock is needed."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _end(worker: _Worker) -> None:
-    if worker in _live:
+def _end(worker: Worker) -> None:
+    if worker in live_workers:
         worker.kill()
 
 
-def _end_if_idle(worker: _Worker) -> None:
+def _end_if_idle(worker: Worker) -> None:
     if _idle.pop(worker, None):
         _end(worker)
 
 
-def _take(game: Path) -> _Worker:
+def _take(game: Path) -> Worker:
     """A worker that has this game loaded, or else the one that has waited least."""
     waiting = _idle.copy()
     loaded = [worker for worker, (its_game, _) in waiting.items() if its_game == game]
@@ -47,10 +47,10 @@ def _take(game: Path) -> _Worker:
             if worker.process.poll() is None:
                 return worker
             _end(worker)
-    return _Worker()
+    return Worker()
 
 
-def _exchange(worker: _Worker, request: Request[T], game: Path, commands: tuple[str, ...]) -> T:
+def _exchange(worker: Worker, request: Request[T], game: Path, commands: tuple[str, ...]) -> T:
     try:
         if problem := worker.load(pickle.dumps(functools.partial(request, game, commands)), _CALL_SECONDS):
             raise InfrastructureError(f"ALFWorld's worker process could not start: {problem}")
@@ -72,7 +72,7 @@ class Lease:
     """
 
     def __init__(self) -> None:
-        self._held: list[tuple[_Worker, Path]] = []  # at most one; a list, so that the finaliser can see it
+        self._held: list[tuple[Worker, Path]] = []  # at most one; a list, so that the finaliser can see it
         self._busy = False
         weakref.finalize(self, _end_held, self._held)
 
@@ -88,7 +88,7 @@ class Lease:
             return await in_thread(_exchange, worker, request, game, commands)
 
     @contextlib.contextmanager
-    def _calling(self, game: Path) -> Iterator[_Worker]:
+    def _calling(self, game: Path) -> Iterator[Worker]:
         worker = self._held[0][0] if self._held else _take(game)
         self._held[:], self._busy = [(worker, game)], True
         try:
@@ -110,6 +110,6 @@ class Lease:
             timer.start()
 
 
-def _end_held(held: list[tuple[_Worker, Path]]) -> None:
+def _end_held(held: list[tuple[Worker, Path]]) -> None:
     with contextlib.suppress(IndexError, RuntimeError):  # there is none, or no thread may start at exit
         _end(held.pop()[0])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentgym.core.errors import ConfigError, describe
-from agentgym.core.task_files import _decode
+from agentgym.core.task_files import decode_text
 from agentgym.core.tasks import Task, Tasks
 
 _MAX_SIDE = 20
@@ -40,7 +40,7 @@ def _read(path: Path, *version: int) -> Tasks:
 def _levels(file: Path) -> Iterator[str]:
     """A level is a run of lines that start with a wall. Titles, comments and empty lines lie between."""
     try:
-        lines = _decode(file, file.read_bytes()).translate(_FLOORS).split("\n")
+        lines = decode_text(file, file.read_bytes()).translate(_FLOORS).split("\n")
     except OSError as error:
         raise ConfigError(f"{file}: cannot be read ({describe(error)}). Copy or download it again.") from error
     for is_level, run in itertools.groupby(enumerate(lines, 1), lambda entry: _is_row(entry[1])):

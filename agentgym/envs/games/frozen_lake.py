@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.envs.toy_text.frozen_lake import DOWN, LEFT, RIGHT, UP, FrozenLakeEnv
 from numpy.typing import NDArray
 
-from agentgym.core.errors import ConfigError
 from agentgym.core.messages import Action
 from agentgym.core.options import check_count
 from agentgym.core.tasks import Task
@@ -125,8 +124,7 @@ class FrozenLake(Game):
         self, difficulty: int = 1, *, slippery: bool = False, max_turns: int | None = None, turn_reward: float = 0.2
     ) -> None:
         self._setting = at_difficulty(difficulty, _SETTINGS)
-        if not isinstance(slippery, bool):
-            raise ConfigError(f"slippery={slippery!r}: give true or false.")
+        check_switch("slippery", slippery)
         self.slippery = slippery
         super().__init__(max_turns, _SLIPPERY_TURNS if slippery else self._setting.turns, turn_reward)
         check_count("max_turns", self.max_turns, 1, _MOST_TURNS)

@@ -103,7 +103,7 @@ class Sokoban(Game):
             heldout = DEFAULT_HELDOUT if heldout is None else heldout
             held = heldout if isinstance(heldout, int | float) else read_levels(heldout)
             self.tasks = load_tasks(read_levels(data), heldout=held)
-            self.blocking = True  # type: ignore[misc]  # a search can take seconds
+            self.blocking = True  # a search can take seconds
         super().__init__(max_turns, self._setting.turns if self._setting else _FILE_TURNS, turn_reward)
 
     def _begin(self) -> str:

@@ -24,12 +24,6 @@ def check_task_types(given: str | Sequence[str] | None) -> tuple[str, ...] | Non
     return tuple(name for name in TASK_TYPES if name in names)
 
 
-def check_switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{name}={value!r}: give true or false.")
-    return value
-
-
 class Refusal(NamedTuple):
     text: str
     error: str

@@ -1,31 +1,17 @@
-"""Rollout samplers: which episodes of a task to play, and where they branch."""
+"""Branching between turns, at places drawn at random."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from agentgym.core.concurrency import finish_anyway, gather
 from agentgym.core.seeds import derive_fraction
 from agentgym.core.tree import Episode
-from agentgym.rollout.episodes import Point, TaskRunner
-
-
-class Sampler(Protocol):
-    async def __call__(self, runner: TaskRunner) -> Sequence[Episode]: ...
-
-
-@dataclass(frozen=True)
-class ChainSampler:
-    """Independent episodes: a tree that branches only at its root."""
-
-    samples: PositiveInt = 8
-
-    async def __call__(self, runner: TaskRunner) -> Sequence[Episode]:
-        episodes = await gather([runner.run(str(index)) for index in range(self.samples)])
-        return [replace(episode, subtree=index) for index, episode in enumerate(episodes)]
+from agentgym.rollout.attempts import Point
+from agentgym.rollout.episodes import TaskRunner
 
 
 @dataclass(frozen=True)
@@ -40,6 +26,10 @@ class TreeSampler:
     branches: NonNegativeInt = 2
     rounds: NonNegativeInt = 1
     forks: ClassVar[bool] = True
+
+    @property
+    def size(self) -> int:
+        return self.trees * (1 + self.rounds * self.branches)
 
     async def __call__(self, runner: TaskRunner) -> Sequence[Episode]:
         subtrees = await gather([self._grow(runner, subtree) for subtree in range(self.trees)])
@@ -109,6 +99,3 @@ class _Lottery:
 
     async def close(self) -> None:
         await gather([point.close() for point in self._holders])
-
-
-SAMPLERS = {"chain": ChainSampler, "tree": TreeSampler}

@@ -1,0 +1,204 @@
+"""One try at an episode: its environment, its turns so far, and the moves that a sampler can make with them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from agentgym.agents.agent import Agent
+from agentgym.core.concurrency import finish_anyway
+from agentgym.core.env import Env
+from agentgym.core.errors import ConfigError, DamagedError, ForkError, InfrastructureError, describe
+from agentgym.core.messages import Message, observation_text
+from agentgym.core.seeds import derive_seed
+from agentgym.core.steps import Result, read_step
+from agentgym.core.tasks import Task
+from agentgym.core.tree import Ending, Episode, Node, Turn
+from agentgym.core.wrappers import innermost
+from agentgym.rollout.settings import RolloutSettings
+
+_log = logging.getLogger("agentgym")
+
+
+def cannot_branch(env: Env) -> ForkError:
+    name = env.spec.id if env.spec else type(env).__name__
+    return ForkError(f'{name} can be neither forked nor replayed, which this sampler needs. Use sampler="chain".')
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """A place between two turns, from which an episode can go on."""
+
+    prompt: Node
+    turns: tuple[Turn, ...]
+    env: Env | None
+    """The state there, or None if it is to be rebuilt by replay."""
+
+    async def keep(self) -> "Point | None":
+        """A copy that lasts while the episode moves on, or None if this place cannot be reached again."""
+        assert self.env is not None
+        if self.env.forkable:
+            try:
+                return replace(self, env=await self.env.afork())
+            except DamagedError:
+                return None
+        if not self.env.replayable:
+            raise cannot_branch(self.env)
+        return None if innermost(self.env)._gave_up else replace(self, env=None)
+
+    async def close(self) -> None:
+        if self.env is not None:
+            await close_env(self.env)
+
+
+@dataclass
+class Stage:
+    """What the attempts at one task have in common."""
+
+    make_env: Callable[[], Awaitable[Env]]
+    agent: Agent
+    settings: RolloutSettings
+    task: str
+    seed: int
+    fields: Task | None = None
+    """Known once an environment has been reset."""
+    prompts: list[tuple[object, Node]] = field(default_factory=list)
+
+    @property
+    def context_limit(self) -> int:
+        return min(self.settings.max_context_tokens, self.agent.context_length or self.settings.max_context_tokens)
+
+    def prompt(self, env: Env, observation: str) -> Node:
+        """The root, rendered once for all the episodes that begin alike."""
+        system = [Message("system", env.system_prompt)] if env.system_prompt else []
+        messages = [*system, *env.examples, Message("user", observation)]
+        for key, node in self.prompts:
+            if key == (messages, env.tools):
+                return node
+        self.prompts.append(((messages, env.tools), node := self.agent.prompt(messages, env.tools)))
+        return node
+
+
+class Attempt:
+    def __init__(self, stage: Stage, branch: str, guidance: str = "") -> None:
+        self.agent, self._stage, self._branch, self._guidance = stage.agent, stage, branch, guidance
+        self.prompt: Node | None = None
+        self.turns: list[Turn] = []
+        self.drafts: list[Turn] = []
+        self.fits = True
+        """Whether the context has room for another reply."""
+        self.gave_up = False
+        """On a call, which must then never be run again."""
+        self._env: Env | None = None
+
+    @property
+    def env(self) -> Env:
+        assert self._env is not None
+        return self._env
+
+    @property
+    def grading(self) -> bool:
+        return self._env is not None and innermost(self._env)._grading
+
+    @property
+    def context(self) -> Node:
+        """Where the next action goes."""
+        assert self.prompt is not None
+        return (self.turns[-1].observation if self.turns else None) or self.prompt
+
+    @property
+    def room(self) -> int:
+        """Tokens for the next action."""
+        return min(self._stage.settings.max_turn_tokens, self._stage.context_limit - self.context.length)
+
+    def seed(self, *label: int | str) -> int:
+        """For the next action. A second draw at the same place needs a label of its own."""
+        return derive_seed(self._stage.seed, self._branch, len(self.turns), *label)
+
+    def here(self) -> Point:
+        assert self.prompt is not None
+        return Point(self.prompt, tuple(self.turns), self.env)
+
+    def episode(self, ending: Ending, **fields: Any) -> Episode:
+        return Episode(self.prompt, tuple(self.turns), ending=ending, drafts=tuple(self.drafts), **fields)
+
+    async def act(self, acting: Awaitable[Node] | None = None) -> Turn:
+        """The agent's next action, or the one given, timed and not yet taken."""
+        began = time.perf_counter()
+        action = await (acting or self.agent.act(self.context, self.env, self.seed(), self.room))
+        return Turn(action, policy_seconds=time.perf_counter() - began)
+
+    async def step(self, turn: Turn) -> Result:
+        began = time.perf_counter()
+        self.turns.append(turn)  # kept even if the step never returns
+        result = await _step(self.env, turn.action)
+        observation = self._observe(turn.action, result)
+        seconds = time.perf_counter() - began
+        self.turns[-1] = Turn(turn.action, observation, result.turn_rewards, turn.policy_seconds, seconds)
+        return result
+
+    async def take_turn(self) -> Result:
+        return await self.step(await self.act())
+
+    async def go_to(self, point: Point | None) -> None:
+        """Be at a kept point, which stays open, or at the start."""
+        self.prompt, self.turns, self.fits = point.prompt if point else None, list(point.turns if point else ()), True
+        await self.close()
+        try:
+            async with asyncio.timeout(self._stage.settings.episode_timeout) as limit:
+                if point is not None and point.env is not None:
+                    self._env = await point.env.afork()
+                else:
+                    self._env = await self._stage.make_env()
+                    await self._reset()
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            raise InfrastructureError("The environment did not start within rollout.episode_timeout.") from error
+
+    async def close(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            self.gave_up |= innermost(env)._gave_up
+            await close_env(env)
+
+    async def _reset(self) -> None:
+        """Start the task, and replay the turns that are already there."""
+        env, stage = self.env, self._stage
+        observation, _ = await env.areset(seed=stage.seed, options={"task": stage.task})
+        if getattr(getattr(env, "task", None), "id", None) != stage.task:
+            # Otherwise held-out tasks would be trained on, with nothing to show it.
+            raise ConfigError("reset() ignored the task it was given. Call super().reset(seed=seed, options=options).")
+        if not isinstance(observation, str):
+            raise ConfigError(f"reset() must return (text, info), and its observation is {observation!r:.60}.")
+        prompt = stage.prompt(env, f"{observation}\n\n{self._guidance}" if self._guidance else observation)
+        same = self.prompt in (None, prompt)
+        self.prompt, stage.fields = prompt, env.task
+        for turn in self.turns:
+            result = await _step(env, turn.action)
+            assert turn.observation is not None
+            same = same and not result.ended and result.messages == turn.observation.messages
+        if not same:
+            raise InfrastructureError("A replay took another course than the episode. Set replayable = False.")
+
+    def _observe(self, action: Node, result: Result) -> Node | None:
+        """Of an observation that leaves no room for a reply, only the text is kept."""
+        if result.ended and not any(message.text for message in result.messages):
+            return None
+        node = self.agent.observe(action, result.messages)
+        self.fits = node.length < self._stage.context_limit
+        return node if self.fits else Node(action, "observation", result.messages, observation_text(result.messages))
+
+
+async def _step(env: Env, action: Node) -> Result:
+    [message] = action.messages
+    return read_step(await env.astep(message if message.tool_calls or env.reads_reasoning else message.content))
+
+
+async def close_env(env: Env) -> None:
+    try:
+        await finish_anyway(env.aclose())
+    except Exception as error:  # the episode's result stands
+        _log.warning("An environment did not close cleanly: %s", describe(error))
