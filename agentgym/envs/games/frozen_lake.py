@@ -10,7 +10,7 @@ from gymnasium.envs.toy_text.frozen_lake import DOWN, LEFT, RIGHT, UP, FrozenLak
 from numpy.typing import NDArray
 
 from agentgym.core.messages import Action
-from agentgym.core.options import check_count
+from agentgym.core.options import check_count, check_switch
 from agentgym.core.tasks import Task
 from agentgym.envs.games.boards import (
     ASK_DIRECTION,
