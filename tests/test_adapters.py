@@ -179,3 +179,10 @@ def test_replies_are_read_as_models_write_them():
     assert [read_move(text) for text in ("Not [0 0] but [1 2].", " 1 2\n")] == ["[1 2]", "[1 2]"]
     replies = ["<answer>1</answer> no, <answer> 2 </answer>", "<answer>2", "So $\\boxed{2}$.", "2\n"]
     assert list(map(read_answer, replies)) == ["2"] * 4
+
+
+def test_thinking_and_later_remarks_are_no_part_of_an_answer():
+    assert read_move("<think>[0 0] or not</think>1 2") == "[1 2]"
+    replies = ["<think>use <answer> tags</think>2", "<answer>2</answer> in <answer> tags", r"\boxed{2} \text{apples}"]
+    assert list(map(read_answer, replies)) == ["2"] * 3
+    assert read_answer(r"\boxed{\frac{1}{2}} of {all}") == r"\frac{1}{2}"

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from agentgym.envs.games.arithmetic import read_expression, work_out
 from agentgym.envs.games.boards import read_direction
+from agentgym.envs.games.guess_number import read_guess
 from agentgym.envs.games.moves import read_cell, read_entry
+from agentgym.envs.games.rock_paper_scissors import read_throw
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,11 @@ def test_direction(reply, move):
         ("I'll open r3c4 since r2c2 already touches its mine.", (3, 4)),
         ("r3c4 is safe, and r1c2 must be a mine", (3, 4)),
         ("r1c2 shows 1, so r3c4", (3, 4)),
+        ("r3c4 is safe because r2c2 shows 1", (3, 4)),
+        ("Open r3c4, since r2c2 is satisfied", (3, 4)),
+        ("Since r3c4 is safe, I open it", (3, 4)),
+        ("The mine is at r3c4", None),
+        ("row 3, col 4 contains a mine", None),
         ("flag r3c4", None),
         ("There is a mine at (3, 4)", None),
         ("3", None),
@@ -84,6 +91,11 @@ def test_cell(reply, cell):
         "R3C4 = **7**",
         "r3 c4 7",
         "3 4 7",
+        "`r3c4` = 7",
+        "(r3, c4) = 7",
+        "r3c4 has to be 7",
+        "r3c4 can only be 7",
+        "r3c4 equals 7",
         "[3, 4, 7]",
         "(3,4) -> 7",
         "Row 3, column 4 must be 7.",
@@ -113,6 +125,9 @@ def test_an_entry_needs_a_cell_and_one_digit(reply):
         ("(1 + 2 + 3) \u00d7 4 = 24", 24),
         ("24 = (1+2+3) x 4.", 24),
         ("4(1+2+3)", 24),
+        ("*1*2*3*4*", 24),
+        ("It can be done (1*2*3*4 = 24).", 24),
+        ("Yes (I found 4*(1+2+3))", 24),
         ("**(9 \u2212 1) \u00f7 2 * 6**", 24),
         ("[9 - (3 - 2)] * 3", 24),
         (r"$\boxed{\frac{8}{3 - \frac{8}{3}}}$", 24),
@@ -144,3 +159,35 @@ def test_any_expression_has_a_value_or_a_known_fault(reply):
         except (ValueError, ZeroDivisionError):
             return
         assert value == pytest.approx(eval(expression))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>I could guess 5, no.</think>15",
+        "The range is [11, 20], so 15",
+        "Guess 2: 15",
+        "My previous guess 10 was low. Let me try 15.",
+        "I'll try 15, the middle of 11 to 20.",
+        "15\n\nI have 3 guesses left.",
+        r"\boxed{15} since my guess 10 was low",
+        "Since it is higher than **10**, I pick 15",
+        "I guess 15: it halves the range",
+    ],
+)
+def test_guess(reply):
+    assert read_guess(reply) == 15
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Paper to beat your rock",
+        "Paper covers rock",
+        "Paper, to counter **rock**",
+        "Let's play rock, paper, scissors! Paper it is",
+        "I choose paper, since paper beats rock.",
+    ],
+)
+def test_throw(reply):
+    assert read_throw(reply) == "paper"

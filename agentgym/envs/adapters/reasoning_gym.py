@@ -86,11 +86,18 @@ def _entry(name: str, generator: Any, task: Task) -> dict[str, Any]:
 
 
 def read_answer(reply: str) -> str:
-    """What is in the last answer tags, or else in a closing `\\boxed{}`, or else the whole reply."""
+    """After any thinking, what is in the last answer tags, or else in the last `\\boxed{}`, or else everything."""
+    reply = reply.rpartition("</think>")[2]
     if "<answer>" in reply:
-        return reply.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+        closed = reply.rpartition("</answer>")[0]
+        return (closed if "<answer>" in closed else reply).rpartition("<answer>")[2].partition("</answer>")[0].strip()
     _, boxed, rest = reply.rpartition("\\boxed{")
-    return (rest.rpartition("}")[0] if boxed and "}" in rest else reply).strip()
+    depth = 1
+    for brace in re.finditer(r"[{}]", rest if boxed else ""):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return rest[: brace.start()].strip()
+    return reply.strip()
 
 
 class ReasoningGym(Env):

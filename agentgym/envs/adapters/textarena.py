@@ -97,7 +97,8 @@ def _news(game: Any) -> str:
 
 
 def read_move(reply: str) -> str:
-    """The last thing in square brackets, or else the reply's end put in them."""
+    """After any thinking, the last thing in square brackets, or else the reply's end put in them."""
+    reply = reply.rpartition("</think>")[2]
     moves: list[str] = _MOVE.findall(reply)
     return moves[-1] if moves else f"[{reply.strip()[-_MAX_MOVE_CHARS:]}]"
 

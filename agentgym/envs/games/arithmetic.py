@@ -41,8 +41,19 @@ def read_expression(reply: str, numbers: int) -> str | None:
         text = re.sub(pattern, spelling, text)
     mentions = [found for found in _EQUATION.finditer(text) if _OPERATION.search(found[1])]
     mention = committed([found for found in mentions if len(numbers_in(found[1])) == numbers] or mentions)
-    # A remark in brackets may follow, or a dash before one.
-    return mention[1].rstrip(" (-") if mention and len(mention[1]) <= _MAX_CHARS else None
+    return _trimmed(mention) if mention and len(mention[1]) <= _MAX_CHARS else None
+
+
+def _trimmed(mention: re.Match[str]) -> str:
+    """Without what belongs to the prose round it: the start of a remark, italics, or the brackets of an aside."""
+    expression = mention[1].rstrip(" (-*")
+    before, after = mention.string[: mention.start()], mention.string[mention.end() :]
+    unclosed = expression.count("(") - expression.count(")")
+    if unclosed == 1 and expression.startswith("(") and after.startswith(")"):
+        return expression[1:]
+    if unclosed == -1 and before.count("(") > before.count(")"):
+        return expression.removesuffix(")")
+    return expression
 
 
 def numbers_in(expression: str) -> list[str]:

@@ -11,12 +11,20 @@ from agentgym.core.options import check_count
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tasks import Task, Tasks
 from agentgym.envs.games.game import Game, Turn, at_difficulty, malformed
+from agentgym.envs.games.moves import spoken
 
 _USUAL_HIGH = 20
 _HIGHS = (7, _USUAL_HIGH, 100, 1000, 10_000)
 _MAX_HIGH = 100_000
 _NUMBER = r"(?<![\w.])-?\d{1,3}(?:,\d{3})+(?!\d)|(?<![\w.])-?\d+(?:\.\d+)?"
-_STATED = re.compile(rf"(?:boxed\{{|\[|\*\*|<answer>|guess(?:\s+is)?)[\s:(=]*({_NUMBER})", re.IGNORECASE)
+_TAGGED = re.compile(rf"(?:boxed\{{|<answer>)[\s:(=]*({_NUMBER})", re.IGNORECASE)
+_STATED = re.compile(rf"(?:\[|\*\*|guess(?:\s+is)?|\b(?:try|pick|choose|go with))[\s:(=]*({_NUMBER})", re.IGNORECASE)
+_NOT_A_GUESS = re.compile(
+    r"(?<=guess) #?\d\d?(?=\**:[\s*]*\d)"  # the 2 of "Guess 2: 15"
+    r"|\b\d\d? (?:more )?(?:guesses|tries|attempts)\b"
+    r"|\[\d+(?:, | ?- ?|\.\.)\d+\]",  # a range
+    re.IGNORECASE,
+)
 
 
 @functools.cache
@@ -29,7 +37,8 @@ def _tasks(high: int) -> Tasks:
 
 def read_guess(text: str) -> int | None:
     """The number marked as the guess, or else the last one: models reason first and commit after."""
-    found = _STATED.findall(text) or re.findall(_NUMBER, text)
+    text = _NOT_A_GUESS.sub("", spoken(text))
+    found = _TAGGED.findall(text) or _STATED.findall(text) or re.findall(_NUMBER, text)
     digits = found[-1].replace(",", "") if found else ""
     return int(digits) if re.fullmatch(r"-?\d{1,12}", digits) else None
 

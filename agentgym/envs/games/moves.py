@@ -72,15 +72,19 @@ _CELL = (
     rf"|{_COLUMN}{_number('column_first')}{_AND}{_ROW}{_number('row_second')}"
     rf"|\(?{_NO_LIST_BEFORE}{_number('bare_row')}[ ,]{{1,3}}{_number('bare_column')}\)?)"
 )
-_BECOMES = r"(?:[ ,:=*\"\]>\u2192-]|\b(?:is|be|must|should|with|to|gets|the|a|value|digit|number)\b){1,16}"
+_BECOMES = (
+    r"(?:[ ,:=*`\")\]>\u2192-]"
+    r"|\b(?:is|be|must|should|has to|can only|equals|with|to|gets|the|a|value|digit|number)\b){1,16}"
+)
 _CELLS = re.compile(_CELL + _NO_LIST_AFTER, re.IGNORECASE)
 _ENTRIES = re.compile(
     rf"(?:{_number('digit_first')}\*{{0,2}} (?:goes )?(?:in|into|at) (?:cell |position )?[*\[]{{0,2}})?{_CELL}"
     rf"(?(digit_first)|{_BECOMES}{_number('digit')}){_NO_LIST_AFTER}",
     re.IGNORECASE,
 )
-_FLAGGED = re.compile(rf"\b(?:flag|mark|mine)\w*{_FILLER}\Z", re.IGNORECASE)
-_CALLED_A_MINE = re.compile(r"[*\]]* (?:is|must be|has|holds) a mine", re.IGNORECASE)
+_FLAGGED = re.compile(rf"\b(?:flag|mark|mine(?: is| must be)?)\w*{_FILLER}\Z", re.IGNORECASE)
+_CALLED_A_MINE = re.compile(r"[*\]]* (?:is|must be|has|holds|hides|contains) (?:a|the) mine", re.IGNORECASE)
+_REASON = re.compile(rf"\b(?:because|since)\b{_FILLER}\Z", re.IGNORECASE)
 
 
 def _row_and_column(mention: re.Match[str]) -> tuple[int, int]:
@@ -91,12 +95,15 @@ def _row_and_column(mention: re.Match[str]) -> tuple[int, int]:
 def read_cell(reply: str) -> tuple[int, int] | None:
     """The row and column to open, from "r3c4", "row 3, column 4" or "3 4". A cell called a mine is not one."""
     text = spoken(reply)
-    mention = committed(
+    cells = [
         cell
         for cell in _CELLS.finditer(text)
         if not _FLAGGED.search(text, max(0, cell.start() - _CONTEXT_CHARS), cell.start())
         and not _CALLED_A_MINE.match(text, cell.end())
-    )
+    ]
+    # In "r1c2 is safe because r2c2 shows 1" the last cell is only the reason.
+    chosen = (cell for cell in cells if not _REASON.search(text, max(0, cell.start() - _CONTEXT_CHARS), cell.start()))
+    mention = committed(chosen) or committed(cells)
     return _row_and_column(mention) if mention else None
 
 

@@ -1,6 +1,7 @@
 """Find the pattern in an opponent's play, and beat it."""
 
 import functools
+import re
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -8,14 +9,23 @@ import numpy as np
 from agentgym.core.messages import Action
 from agentgym.core.tasks import Task
 from agentgym.envs.games.game import CACHED_PUZZLES, Game, Turn, at_difficulty, draw_for, malformed, task_random
-from agentgym.envs.games.moves import read_word, word_pattern
+from agentgym.envs.games.moves import read_word, spoken, word_pattern
 
 _MOVES = ("rock", "paper", "scissors")  # each beats the one before
 _MOVE = word_pattern(_MOVES)
+_NOT_PLAYED = re.compile(
+    r"\brock[ ,-]+paper[ ,-]+scissors\b(?=.*(?:rock|paper|scissors))"  # the game's name, before a move
+    r"|\b(?:beat|counter|cover|crush|cut|defeat)(?:e?s)? (?:your |the )?\**(?:rock|paper|scissors)\b",
+    re.IGNORECASE | re.DOTALL,
+)
 _ASK = "Reply with one move: rock, paper or scissors."
 _ROUNDS_PER_CUE = 4
 
 _Round: TypeAlias = tuple[int, int]  # the agent's move, then the opponent's
+
+
+def read_throw(reply: str) -> str | None:
+    return read_word(_NOT_PLAYED.sub("_", spoken(reply)), _MOVE)
 
 
 class _Opponent(NamedTuple):
@@ -88,7 +98,7 @@ class RockPaperScissors(Game):
         return f"Win {self._needed} of {self.max_turns} rounds of rock, paper, scissors. {self._opponent.habit} {_ASK}"
 
     def _play(self, reply: str) -> Turn:
-        if (word := read_word(reply, _MOVE)) is None:
+        if (word := read_throw(reply)) is None:
             return malformed(_ASK)
         cue = self._opponent.cue(self._played)
         yours, mine, foreseeable = _MOVES.index(word), self._puzzle[cue], cue in self._seen
