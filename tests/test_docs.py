@@ -2,6 +2,7 @@
 
 import gzip
 import importlib
+import inspect
 import io
 import json
 import re
@@ -11,8 +12,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from test_public_surface import SEAMS
 
 from agentgym.trainers.recipe import Recipe
+from agentgym.trainers.recipe_files import presets
 
 ROOT = Path(__file__).parent.parent
 every_page = pytest.mark.parametrize(
@@ -79,3 +82,13 @@ def test_every_recipe_key_is_documented_with_its_default():
     for key, value in Recipe.read({"model": {"name": "x"}, "env": {"id": "x"}}).model_dump().items():
         actual |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) and value else {key: value}
     assert documented == actual | {"model.name": None, "env.id": None}
+
+
+def test_every_method_and_preset_is_in_the_table_with_its_options():
+    page = (ROOT / "docs/methods.md").read_text()
+    assert [name for name in presets() if f"`{name}`" not in page] == []
+    for seam in SEAMS[1:]:
+        for name, plugin in seam.items():
+            [row] = re.findall(rf"^\| `{name}` \|.*", page.partition("## Odd groups")[0], re.M)
+            options = [p.name for p in inspect.signature(plugin).parameters.values() if p.default is not p.empty]
+            assert [o for o in options if f"`{o}`" not in (page if name in ("echo", "mis") else row)] == [], name
