@@ -30,7 +30,9 @@ def paired(runs, baseline, key, scale, digits):
 def print_pilot(results):
     for env, methods in grouped(results).items():
         for method, runs in methods.items():
-            rates = {run["rate"]: column([r for r in runs if r["rate"] == run["rate"]], "success").mean() for run in runs}
+            rates = {
+                run["rate"]: column([r for r in runs if r["rate"] == run["rate"]], "success").mean() for run in runs
+            }
             print(f"{env}, {method}: {max(rates, key=rates.get)}, of", {r: f"{s:.0%}" for r, s in rates.items()})
 
 

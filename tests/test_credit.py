@@ -90,6 +90,8 @@ def test_treerl_trains_on_some_leaves_with_a_success_among_them(winner):
 def test_the_gate_keeps_turn_rewards_only_with_a_good_enough_outcome():
     [shaped] = methods(rewards={"gated": {"threshold": 0.5}}).credit([tree(steps([0.25, o]) for o in (1, 0.5, 0.4))])
     assert [episode.reward for episode in shaped.episodes] == [1.25, 0.75, 0.4]
+    rewards = {"overlong": {"max_len": 4, "buffer_len": 4}, "gated": {}}
+    assert methods(rewards=rewards).credit([tree([steps([0.25, 1])])])[0].episodes[0].reward == 1.25 - 2 / 4
 
 
 def test_turn_level_credit_goes_to_the_turn_that_earned_it_and_those_before():

@@ -17,6 +17,9 @@ from agentgym.envs.games.rock_paper_scissors import read_throw
     ("reply", "move"),
     [
         ("left", "left"),
+        ("Move up to avoid the hole on the right", "up"),
+        ("I'll move left, then I'll move up", "left"),
+        ("I don't want to go up", None),
         (" UP.\n", "up"),
         ("I'll move **left**.", "left"),
         (r"\boxed{up}", "up"),

@@ -289,3 +289,17 @@ def test_bad_options_are_explained(options, message):
 def test_the_hardest_rooms_keep_the_contract():
     report = agentgym.check("Household-v0", difficulty=5, show_commands=True)
     assert report.passed, str(report)
+
+
+@pytest.mark.parametrize(
+    ("reply", "command"),
+    [
+        ("Go to fridge 1 and open fridge 1", ("go", "fridge 1", "")),
+        ("I checked shelf 1 and found nothing. So go back to fridge 1", ("go", "fridge 1", "")),
+        ("I checked shelf 1 and will now open fridge 1", ("open", "fridge 1", "")),
+        ("take the hot plate 1", ("take", "plate 1", "")),
+        ("put down plate 1", ("put", "plate 1", "")),
+    ],
+)
+def test_everyday_wording_is_read(reply, command):
+    assert read_command(reply) == command

@@ -149,6 +149,9 @@ def test_a_preset_replaces_the_method_of_the_base_and_yields_to_what_stands_besi
     assert (recipe.sampler.name, recipe.auxiliary, recipe.update.learning_rate) == ("chain", {}, 1e-5)
     again = load_recipe({"extends": "quickstart", "preset": "treerl", "update.epochs": 3}, {"preset": "Dr_GRPO"})
     assert (again.advantage.name, again.rollout.temperature, again.update.epochs) == ("dr_grpo", 1, 1)
+    base = {"model": "m", "env": "e", "preset": "tree-grpo", "sampler.branches": 5}
+    samplers = [load_recipe(base, {"sampler": name}).sampler.model_dump() for name in ("tree", "chain")]
+    assert samplers == [{"name": "tree", "branches": 5}, {"name": "chain"}]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +162,7 @@ def test_a_preset_replaces_the_method_of_the_base_and_yields_to_what_stands_besi
         ({"preset": "sdpo", "corrections.tis": True}, "weigh the policy loss"),
         ({"corrections": {"tis": True, "mis": True}}, "apply it twice"),
         ({"preset": "rl-zvp", "filters.dynamic": True}, "which filters.dynamic removes"),
+        ({"preset": "dapo", "filters.starpo_s": True}, "always drops a share"),
         ({"preset": "starpo-s", "tasks_per_step": 3}, "rounds to none"),
         ({"preset": "dapo", "sampler.samples": 1}, "each task has one"),
         ({"preset": "taco", "sampler.samples": 1}, "every advantage would be 0"),

@@ -137,6 +137,15 @@ def test_eptree_stops_at_a_stop_word_and_counts_only_fresh_tokens():
     assert (summarise([tree])["tokens/sampled"], policy.requests[3].max_tokens) == (10 + 6, 48)
 
 
+async def test_a_stop_string_may_straddle_the_place_where_a_reply_branches():
+    policy = LocalPolicy(LanguageModel(models.tiny("llama")), lambda tokens: "".join(f"<{t}>" for t in tokens))
+    prompt, env = CHAT.prompt([agentgym.Message("user", "a")], ()), agentgym.Env()
+    free = await ModelAgent(CHAT, policy, temperature=0).act(prompt, env, 0, 8)
+    agent = ModelAgent(CHAT, policy, temperature=0, stop=["<{}><{}>".format(*free.tokens[:2])])
+    branch = await agent.resume(free, 1, env, 0, 8)
+    assert (branch.tokens, branch.stop_reason, len(free.tokens)) == (free.tokens[:2], "stop", 8)
+
+
 def test_eptree_with_too_few_places_starts_afresh_and_needs_a_model():
     tree = sample(Tally, scripted("", "", ""), name="eptree", trees=1, points=2, branches=1)
     assert len({episode.turns[0] for episode in tree.episodes}) == 3
@@ -163,6 +172,8 @@ def test_a_task_with_a_success_gets_no_guidance_and_a_broken_guide_loses_nothing
     sampler = {"name": "guided", "samples": 1, "guide": f"{tmp_path}/own.py:guide"}
     [tree] = agentgym.collect(Tally, lambda messages, tools: "no", sampler=sampler)
     assert [episode.error for episode in tree.episodes] == [None, "The guide failed: OSError: no teacher"]
+    with pytest.raises(ConfigError, match=r"Set sampler\.guide"):
+        agentgym.collect(Echoes, "random", sampler="guided")
 
 
 CLEANER = {"name": "cleaner", "samples": 1, "probability": 1.0}

@@ -66,6 +66,14 @@ def test_saved_episodes_are_imitated_but_never_held_out_ones(train, tmp_path):
     assert not (tmp_path / "again").exists()
 
 
+def test_a_mix_is_imitated_with_each_part_s_own_tools(train):
+    mix = {"id": "Mix-v0", "parts": "Password-v0,GuessNumber-v0"}
+    first = train(env=mix, warm_start={"steps": 1}, eval={"tasks": 0})
+    second = train("second", env=mix, warm_start={"steps": 1, "data": first.path}, eval={"tasks": 0})
+    shown = {tree.env: "knock" in tree.episodes[0].prompt.text for tree in agentgym.read_trees(second.path)}
+    assert shown == {"Mix-v0/Password": True, "Mix-v0/GuessNumber": False}
+
+
 def test_sampled_ids_are_imitated_as_they_are(train):
     first = train(steps=1, tasks_per_step=1, warm_start={"steps": 0})
     saved = first.path / "trees" / "000001-train.jsonl"

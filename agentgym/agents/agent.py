@@ -36,6 +36,8 @@ class Request:
     """0 takes the likeliest token, and reports log-probs at temperature 1."""
     stop_ids: frozenset[int] = frozenset()
     stop_strings: Sequence[str] = ()
+    begun: int = 0
+    """How many of the last tokens already belong to the reply, so that a stop string may begin in them."""
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ class LocalPolicy:
             return "stop"
         if request.stop_strings:
             longest = max(len(text.encode()) for text in request.stop_strings)  # a token is at least a byte
-            tail = self._decode(job.sampled[-longest - 1 :])
+            tail = self._decode(job.cursor.tokens[-min(longest + 1, len(job.logprobs) + request.begun) :])
             if any(text in tail for text in request.stop_strings):
                 return "stop"
         return "length" if len(job.logprobs) >= request.max_tokens else None

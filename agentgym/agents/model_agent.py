@@ -31,7 +31,7 @@ class ModelAgent:
         tokens, logprobs = source.tokens[:reused], source.logprobs[:reused]
         context = [*source.parent.context(), *tokens]
         rest = await self.policy.generate(
-            Request(context, max_tokens - reused, seed, self.temperature, self.chat.stop_ids, self.stop)
+            Request(context, max_tokens - reused, seed, self.temperature, self.chat.stop_ids, self.stop, reused)
         )
         whole = replace(rest, tokens=tokens + rest.tokens, logprobs=logprobs + rest.logprobs)
         action = self.chat.action(source.parent, whole, env.tools, self.stop)

@@ -1,5 +1,6 @@
 """Reward shaping. Each plug-in returns the episode with other rewards."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,8 +33,11 @@ class Overlong:
 
 
 def gated(episode: Episode, *, threshold: float = 1.0) -> Episode:
-    """Turn rewards count only if the outcome is at least `threshold` (G-RA, arXiv 2508.10548)."""
-    if episode.outcome >= threshold:
+    """Turn rewards count only if the outcome is at least `threshold` (G-RA, arXiv 2508.10548).
+
+    The length penalty is no part of that outcome, so the order of the two plug-ins does not matter.
+    """
+    if math.fsum(value for name, value in episode.outcome_rewards.items() if name != "overlong") >= threshold:
         return episode
     return replace(episode, turns=tuple(replace(t, rewards=dict.fromkeys(t.rewards, 0.0)) for t in episode.turns))
 

@@ -29,4 +29,6 @@ def survey(make_env: Callable[[], Env], sampler: Sampler) -> Survey:
                 env.fork().close()
             elif not env.replayable:
                 raise cannot_branch(env)
+        if check := getattr(sampler, "check", None):
+            check(env)
         return Survey(env.spec.id if env.spec else type(env).__name__, load_tasks(env.tasks))

@@ -21,7 +21,10 @@ def _problems(config: Mapping[str, Any], group_size: int | None) -> Iterator[str
         {entry["name"]: entry for entry in config[seam].values()} for seam in ("auxiliary", "filters", "corrections")
     )
     advantage, policy_loss = config["advantage"], config["policy_loss"]["name"]
-    learns_otherwise = any(name not in _ONLY_RESTRAIN and e.get("weight", 1) for name, e in auxiliary.items())
+    learns_otherwise = any(
+        name not in _ONLY_RESTRAIN and (entry.get("weight", 1) or entry.get("final_weight"))
+        for name, entry in auxiliary.items()
+    )
     if policy_loss == "none" and not learns_otherwise:
         yield 'policy_loss="none" leaves nothing to learn from. Add auxiliary.echo or auxiliary.sdpo.'
     if policy_loss == "none" and corrections.keys() & {"tis", "mis"}:
@@ -30,6 +33,8 @@ def _problems(config: Mapping[str, Any], group_size: int | None) -> Iterator[str
         yield "TIS and MIS both multiply by the ratio, so together they would apply it twice. Keep one."
     if "dynamic" in filters and advantage["name"] == "rl_zvp":
         yield "RL-ZVP learns from the groups with equal rewards, which filters.dynamic removes. Keep one."
+    if filters.keys() >= {"dynamic", "starpo_s"}:
+        yield "filters.dynamic samples until the step is full, and StarPO-S always drops a share of it. Keep one."
     if "starpo_s" in filters and not quota(filters["starpo_s"]["keep_ratio"], config["tasks_per_step"]):
         yield (
             f"StarPO-S keeps a share of {filters['starpo_s']['keep_ratio']} of {config['tasks_per_step']} tasks, "

@@ -31,9 +31,7 @@ def load_recipe(source: RecipeSource, *overrides: Mapping[str, Any]) -> Recipe:
     table = _extended(source, Path(), ()) if isinstance(source, Mapping) else _read(_find(source, Path()), ())
     table = _merge(table, functools.reduce(_update, map(_tables, overrides), {}))
     if (preset := table.pop("preset", None)) is not None:
-        if not isinstance(preset, str) or preset.lower().replace("_", "-") not in presets():
-            raise ConfigError(f'There is no preset "{preset}". {suggest(str(preset), presets())}')
-        table = _merge(_tables(presets()[preset.lower().replace("_", "-")]), table)
+        table = _merge(_preset(preset), table)
     for section in _PLUGIN_LISTS:
         if isinstance(entries := table.get(section), dict):
             table[section] = {
@@ -49,6 +47,12 @@ def load_recipe(source: RecipeSource, *overrides: Mapping[str, Any]) -> Recipe:
 
 def presets() -> dict[str, Table]:
     return tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))
+
+
+def _preset(name: object) -> Table:
+    if (found := presets().get(str(name).lower().replace("_", "-"))) is None:
+        raise ConfigError(f'There is no preset "{name}". {suggest(str(name), presets())}')
+    return _tables(found)
 
 
 def _find(name: str | os.PathLike[str], folder: Path) -> Path:
@@ -115,11 +119,13 @@ def _merge(base: Table, changes: Table) -> Table:
         base = {key: value for key, value in base.items() if key not in _METHOD_TABLES}
         if isinstance(update := base.get("update"), dict):
             base["update"] = {key: value for key, value in update.items() if key not in _METHOD_UPDATE_KEYS}
-    kept = dict(base)
+    kept, preset = dict(base), _preset(base["preset"]) if "preset" in base else {}
     for section, key in _MAIN_KEYS.items():
         old, new = base.get(section), changes.get(section)
         if section != "model" and isinstance(old, dict) and isinstance(new, dict):
-            before = old.get(key, getattr(Recipe.model_fields[section].default, "name", None))
+            before = (preset.get(section, {}) | old).get(
+                key, getattr(Recipe.model_fields[section].default, "name", None)
+            )
             if before is not None and new.get(key, before) != before:
                 del kept[section]
     for section in _PLUGIN_LISTS:

@@ -61,7 +61,9 @@ class Demonstrations:
     def _read(self) -> list[Tree]:
         name, path = self._env.name, self._settings.data
         heldout = {task.id for task in self._env.tasks.split("heldout")}
-        trees = self._usable([tree for tree in read_trees(path) if tree.env == name and tree.task not in heldout])
+        trees = self._usable(
+            [tree for tree in read_trees(path) if tree.env.partition("/")[0] == name and tree.task not in heldout]
+        )
         if not trees:
             kind = "successful episode" if self._settings.only_successes else "episode without an error"
             raise ConfigError(

@@ -16,9 +16,11 @@ _STATED = re.compile(
 )
 _DISMISSED = re.compile(
     rf"(?:\b(?:not|cannot|never|avoid|instead of|rather than|beats?|against|you\s+{_VERB}|if\s+(?:I|we)|or)"
-    rf"|n['\u2019]t)(?:\s+{_VERB})?{_FILLER}\Z",
+    rf"|n['\u2019]t)(?:\s+(?:want|need|have) to)?(?:\s+{_VERB})?{_FILLER}\Z",
     re.IGNORECASE,
 )
+_COMMANDED = re.compile(rf"(?:\A|[.!?\n])\s*(?!\w+ing\b){_VERB}{_FILLER}\Z", re.IGNORECASE)
+_FOR_LATER = re.compile(r"(?:,|\band) then\b[^.!?\n]*\Z", re.IGNORECASE)
 _OPENS_SENTENCE = re.compile(r"(?:\A|[.!?\n])\s*\Z")
 _CLOSES_SENTENCE = re.compile(r"[ \t]*(?:[.!\n]|\Z|,? (?:because|since)\b)")
 
@@ -43,7 +45,8 @@ def _firmness(mention: re.Match[str]) -> int:
         return 0
     marked = before.endswith(("**", "`", "[")) and after.lstrip(".").startswith(("**", "`", "]"))
     alone = _OPENS_SENTENCE.search(before) and _CLOSES_SENTENCE.match(after)
-    return 2 if marked or alone or _STATED.search(before) else 1
+    stated = (_STATED.search(before) or _COMMANDED.search(before)) and not _FOR_LATER.search(before)
+    return 2 if marked or alone or stated else 1
 
 
 def word_pattern(words: Sequence[str]) -> re.Pattern[str]:

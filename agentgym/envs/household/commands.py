@@ -18,6 +18,9 @@ class Command(NamedTuple):
 _VERBS = {
     "go to": "go",
     "goto": "go",
+    "go back to": "go",
+    "return to": "go",
+    "put down": "put",
     "move to": "go",
     "walk to": "go",
     "pick up": "take",
@@ -29,10 +32,11 @@ _VERBS = {
 _BARE = {"look": "look", "look around": "look", "inventory": "inventory", "help": "help"}
 _LINK = r"in ?/ ?on|into|onto|inside|in|on|to|from|with|using"
 _WORD = rf"(?!(?:{_LINK}|and|then|the|it|them|for)\b)[a-z]{{2,24}}"
-_NAME = rf"(?:(?:the|an?|some) )?((?:{_WORD} )?{_WORD} ?[0-9]{{1,3}}|{_WORD})\b"
+_NAME = rf"(?:(?:the|an?|some) )?(?:(?:hot|cold|cool|clean|heated|cooled|cleaned) )?((?:{_WORD} )?{_WORD} ?[0-9]{{1,3}}|{_WORD})\b"
 _COMMAND = re.compile(rf"\b({'|'.join(sorted(_VERBS, key=len, reverse=True))}) {_NAME}(?: (?:{_LINK}) {_NAME})?")
 _MARKED = re.compile(r"(?:<(?:action|answer|command)>|\\boxed\{|\b(?:action|command)[ *0-9]{0,5}:)[\s*`]*([^\n<]*)")
 _QUOTED = re.compile(r"`([^`\n]+)`|\*\*([^*\n]+)\*\*|\"([^\"\n]+)\"|\[([^\[\]\n]+)\]")
+_AND_THEN = re.compile(rf"(?P<first>{_COMMAND.pattern}),? (?:and|then)\b[^.\n]*")  # the rest is a plan
 _DECORATION = re.compile(r"[^a-z0-9/.,;:]+")
 
 
@@ -52,7 +56,7 @@ def read_command(reply: str) -> Command | None:
     for piece in (*text.splitlines(), *reversed(quoted)):
         if command := _whole(piece):
             return command
-    found = list(_within(text))
+    found = list(_within(_AND_THEN.sub(r"\g<first>", text)))
     numbered = [command for command in found if command.target[-1].isdigit()]
     return (numbered or found)[-1] if found else None
 

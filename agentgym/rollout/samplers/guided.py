@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 from agentgym.agents.scripted import oracle_agent
 from agentgym.core.concurrency import gather, in_thread
+from agentgym.core.env import Env
 from agentgym.core.errors import ConfigError, describe, suggest
 from agentgym.core.imports import load_object
 from agentgym.core.tools import is_async
@@ -38,6 +39,16 @@ class Guided(ChainSampler):
     @property
     def size(self) -> int:
         return self.samples + self.retries
+
+    def check(self, env: Env) -> None:
+        if self.guide == "oracle":
+            env.reset(seed=0)
+            try:
+                env.oracle()
+            except NotImplementedError:
+                raise ConfigError(
+                    'This environment has no oracle to take guidance from. Set sampler.guide to "feedback" or "field".'
+                ) from None
 
     async def __call__(self, runner: TaskRunner) -> Sequence[Episode]:
         episodes = list(await super().__call__(runner))
