@@ -54,7 +54,7 @@ class Settings(pydantic.BaseModel):
         table = key.rpartition(".")[0]
         by_last = {
             known.rpartition(".")[2]: known
-            for known in sorted(reversed(cls.dotted_keys()), key=lambda k: k.rpartition(".")[0] == table)
+            for known in sorted(cls.dotted_keys()[::-1], key=lambda k: k.rpartition(".")[0] == table)
         }
         near = nearest(last, by_last)
         hint = (

@@ -94,7 +94,7 @@ class Recipe(Settings):
 
     @classmethod
     def dotted_keys(cls) -> list[str]:
-        return [*super().dotted_keys(), "env.data", "env.heldout", "sampler.samples", "extends", "preset"]
+        return ["env.data", "env.heldout", "sampler.samples", *super().dotted_keys(), "extends", "preset"]
 
     @classmethod
     def read(cls, values: Any) -> Self:

@@ -32,7 +32,8 @@ _VERBS = {
 _BARE = {"look": "look", "look around": "look", "inventory": "inventory", "help": "help"}
 _LINK = r"in ?/ ?on|into|onto|inside|in|on|to|from|with|using"
 _WORD = rf"(?!(?:{_LINK}|and|then|the|it|them|for)\b)[a-z]{{2,24}}"
-_NAME = rf"(?:(?:the|an?|some) )?(?:(?:hot|cold|cool|clean|heated|cooled|cleaned) )?((?:{_WORD} )?{_WORD} ?[0-9]{{1,3}}|{_WORD})\b"
+_STATE = r"(?:(?:hot|cold|cool|clean|heated|cooled|cleaned) )?"
+_NAME = rf"(?:(?:the|an?|some) )?{_STATE}((?:{_WORD} )?{_WORD} ?[0-9]{{1,3}}|{_WORD})\b"
 _COMMAND = re.compile(rf"\b({'|'.join(sorted(_VERBS, key=len, reverse=True))}) {_NAME}(?: (?:{_LINK}) {_NAME})?")
 _MARKED = re.compile(r"(?:<(?:action|answer|command)>|\\boxed\{|\b(?:action|command)[ *0-9]{0,5}:)[\s*`]*([^\n<]*)")
 _QUOTED = re.compile(r"`([^`\n]+)`|\*\*([^*\n]+)\*\*|\"([^\"\n]+)\"|\[([^\[\]\n]+)\]")
