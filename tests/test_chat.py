@@ -63,14 +63,11 @@ def of_kind(row, kind):
 
 @pytest.mark.parametrize(
     ("template", "expected"),
-    {
-        "qwen3": "hermes",
-        "qwen2_5": "hermes",
-        "qwen3_thinking_2507": "hermes",
-        "llama3_1": "llama",
-        "llama3_2": "llama",
-    }.items()
-    | {(name, "compact") for name in ("llama3", "smollm2", "gemma", "mistral", "qwen3_coder")},
+    [
+        *((name, "hermes") for name in ("qwen3", "qwen2_5", "qwen3_thinking_2507")),
+        *((name, "llama") for name in ("llama3_1", "llama3_2")),
+        *((name, "compact") for name in ("llama3", "gemma", "mistral", "qwen3_coder", "smollm2")),
+    ],
 )
 def test_the_tool_format_is_read_off_the_template(template, expected):
     assert Chat(models.tokenizer(template)).tool_format == expected

@@ -1,13 +1,17 @@
-"""An unmodified transformers model, run over a trie of tokens in place of a batch of rows."""
+"""A transformers model, run over a trie of tokens in place of a batch of rows."""
 
 import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from agentgym.agents.attention import BY_BLOCK, Block, additive, block_mask
+from agentgym.agents.kernels import speed_up
 from agentgym.core.errors import ConfigError
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
@@ -31,6 +35,9 @@ class LanguageModel:
         self.context_length: int | None = getattr(self._config, "max_position_embeddings", None)
         self.vocabulary: int = self._config.vocab_size
         self._layer_types = set(getattr(self._config, "layer_types", None) or ())
+        self.block_size: int | None = None
+        """How many queries attend together. None if the model's attention takes only a dense mask."""
+        speed_up(self._base)
         with torch.no_grad():
             self._check_head()
             self.branches = self._can_branch()
@@ -53,14 +60,22 @@ class LanguageModel:
         return output.last_hidden_state[0], getattr(output, "cache", None)
 
     def run_trie(
-        self, tokens: Tensor, depths: Tensor, visible: Tensor, key_depths: Tensor, cache: Any = None
+        self,
+        tokens: Sequence[int],
+        depths: NDArray[np.int64],
+        blocks: Sequence[Block],
+        key_depths: NDArray[np.int64],
+        cache: Any = None,
     ) -> Tensor:
-        """Hidden states [tokens, width], where `visible` [tokens, keys] marks each token's path."""
-        masks = {kind: self._mask(kind, visible, depths, key_depths) for kind in self._attention_kinds()}
+        """Hidden states [tokens, width], where the blocks mark each token's path.
+
+        Without `block_size` there must be one block, and the cache must return its keys alone.
+        """
+        masks = {kind: self._mask(kind, blocks, depths, key_depths) for kind in self._attention_kinds()}
         with self._precision():
             output = self._base.base_model(
-                input_ids=tokens[None],
-                position_ids=depths[None],
+                input_ids=self.tensor(tokens)[None],
+                position_ids=self.tensor(depths)[None],
                 attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
                 cache=cache,
                 use_cache=cache is not None,
@@ -86,13 +101,20 @@ class LanguageModel:
         windowed = getattr(self._config, "sliding_window", None)
         return self._layer_types or {"sliding_attention" if windowed else "full_attention"}
 
-    def _mask(self, kind: str, visible: Tensor, depths: Tensor, key_depths: Tensor) -> Tensor:
+    def _mask(
+        self, kind: str, blocks: Sequence[Block], depths: NDArray[np.int64], key_depths: NDArray[np.int64]
+    ) -> Tensor:
         if kind == "sliding_attention":
-            visible = visible & (key_depths[None, :] > depths[:, None] - self._config.sliding_window)
-        # Additive, because eager attention adds its mask to the scores: a boolean one is silently wrong.
+            oldest = np.split(depths - self._config.sliding_window, np.cumsum([len(b.visible) for b in blocks])[:-1])
+            blocks = [
+                Block(keys, visible & (key_depths[keys] > limit[:, None]))
+                for (keys, visible), limit in zip(blocks, oldest, strict=True)
+            ]
         dtype = self.autocast or self._base.dtype
-        mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=self.device)
-        return mask.masked_fill_(visible, 0)[None, None]
+        if self.block_size:
+            return block_mask(blocks, dtype, self.device)
+        [block] = blocks
+        return additive(block.visible, dtype, self.device)
 
     def _close(self, got: Tensor, expected: Tensor) -> bool:
         exact = self.autocast is None and self._base.dtype in (torch.float32, torch.float64)
@@ -118,11 +140,18 @@ class LanguageModel:
             return False  # a window that the model applies itself, by index and not by depth
         if "dynamic" in (rope := str(getattr(self._config, "rope_parameters", ""))) or "longrope" in rope:
             return False  # these rotations depend on the longest position in the pass
-        tokens, depths = self.tensor([5, *range(8, 20), 6, 7]), self.tensor([*range(13), 1, 2])
-        visible = torch.ones(15, 15, dtype=torch.bool, device=self.device).tril()
+        if self._config._attn_implementation in ("sdpa", BY_BLOCK) and self._base.is_backend_compatible():
+            self._config._attn_implementation, self.block_size = BY_BLOCK, 128 if self.device.type == "cpu" else 1024
+            if self._keeps_branches_apart():
+                return True
+            self._config._attn_implementation, self.block_size = "sdpa", None
+        return self._keeps_branches_apart()
+
+    def _keeps_branches_apart(self) -> bool:
+        tokens, depths, visible = [5, *range(8, 20), 6, 7], np.array([*range(13), 1, 2]), np.tri(15, dtype=bool)
         visible[13:, 1:13] = False
         try:
-            branched = self.run_trie(tokens, depths, visible, depths)[13:]
+            branched = self.run_trie(tokens, depths, [Block(np.arange(15), visible)], depths)[13:]
         except (TypeError, ValueError, RuntimeError, IndexError):
             return False
         return self._close(branched, self.run_row([5, 6, 7])[0][1:])

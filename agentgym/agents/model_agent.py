@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from agentgym.agents.agent import Completion, Policy, Request
-from agentgym.agents.chat import Chat
 from agentgym.core.env import Env
 from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Node
 
+if TYPE_CHECKING:  # it needs the train extra, and samplers import this module without it
+    from agentgym.agents.chat import Chat
+
 
 @dataclass(frozen=True)
 class ModelAgent:
-    chat: Chat
+    chat: "Chat"
     policy: Policy
     context_length: int | None = None
     temperature: float = 1.0

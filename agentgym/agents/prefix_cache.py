@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from agentgym.agents.attention import Block
 from agentgym.agents.language_model import LanguageModel
 
 _ROOT = -1
 _MAX_PASS_TOKENS = 512  # a long prompt is read over several passes, so that running replies keep moving
+_COPY_IN_QUERIES = 16  # copying a slot costs about as much as attending to it from this many tokens
 
 
 @dataclass(eq=False)
@@ -26,19 +28,21 @@ class Cursor:
 
 
 class _Pool(Cache):
-    """The tensors. A pass writes its new slots in place and reads back only those that it can see."""
+    """The tensors. A pass writes its new slots in place. Attention that reads by block gets them all, uncopied."""
 
     def __init__(self) -> None:
         super().__init__(layers=[])
         self.buffers: dict[tuple[str, int], Tensor] = {}
         self.size = 0
-        self.write = self.read = torch.empty(0, dtype=torch.long)
+        self.write = torch.empty(0, dtype=torch.long)
+        self.read: Tensor | None = None
 
     def store(self, name: tuple[str, int], values: Tensor) -> Tensor:
         """Write [..., new, width] and return the whole buffer [..., size, width]."""
         old = self.buffers.get(name)
         if old is None or old.shape[-2] < self.size:
-            self.buffers[name] = values.new_empty((*values.shape[:-2], self.size, values.shape[-1]))
+            # Zeros, since a mask does not hide a NaN.
+            self.buffers[name] = values.new_zeros((*values.shape[:-2], self.size, values.shape[-1]))
             if old is not None:
                 self.buffers[name][..., : old.shape[-2], :] = old
         return self.buffers[name].index_copy_(values.dim() - 2, self.write, values)
@@ -47,6 +51,8 @@ class _Pool(Cache):
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         keys, values = (self.store(("keys", layer_idx), key_states), self.store(("values", layer_idx), value_states))
+        if self.read is None:
+            return keys, values
         return keys.index_select(2, self.read), values.index_select(2, self.read)
 
 
@@ -114,25 +120,36 @@ class PrefixCache:
             self._depth, self._used = (np.pad(self._depth, (0, size - old)), np.pad(self._used, (0, size - old)))
 
     def _compute(self, grown: Sequence[tuple[Cursor, int]]) -> None:
-        read = np.unique(np.concatenate([cursor.slots for cursor, _ in grown]))
+        model, pool = self._model, self._pool
         write = [slot for cursor, count in grown for slot in cursor.slots[-count:]]
         tokens = [token for c, count in grown for token in c.tokens[len(c.slots) - count : len(c.slots)]]
-        visible, row = np.zeros((len(write), len(read)), dtype=bool), 0
-        for cursor, count in grown:
-            length = len(cursor.slots)
-            visible[row : row + count, np.searchsorted(read, cursor.slots)] = np.tri(count, length, length - count)
-            row += count
-        model = self._model
-        self._pool.write, self._pool.read = model.tensor(write), model.tensor(read)
-        hidden = model.run_trie(
-            model.tensor(tokens),
-            model.tensor(self._depth[write]),
-            torch.as_tensor(visible, device=model.device),
-            model.tensor(self._depth[read]),
-            self._pool,
-        )
-        self._pool.store(("hidden", 0), hidden)  # so that a prompt that is wholly cached needs no pass
+        blocks = [_block(group) for group in _groups(grown, model.block_size)]
+        pool.write, pool.read = model.tensor(write), None if model.block_size else model.tensor(blocks[0].keys)
+        hidden = model.run_trie(tokens, self._depth[write], blocks, self._depth, pool)
+        pool.store(("hidden", 0), hidden)  # so that a prompt that is wholly cached needs no pass
         self.computed_tokens += len(write)
+
+
+def _groups(grown: Sequence[tuple[Cursor, int]], size: int | None) -> list[list[tuple[Cursor, int]]]:
+    groups: list[list[tuple[Cursor, int]]] = [[]]
+    for cursor, count in grown:
+        if size and groups[-1] and count + sum(own for _, own in groups[-1]) > size:
+            groups.append([])
+        groups[-1].append((cursor, count))
+    return groups
+
+
+def _block(group: Sequence[tuple[Cursor, int]]) -> Block:
+    """Slots that lie close together are read where they are, those between included, in place of being copied."""
+    paths, queries = [np.array(cursor.slots) for cursor, _ in group], sum(count for _, count in group)
+    keys = np.unique(np.concatenate(paths))
+    if (keys[-1] + 1 - keys[0] - len(keys)) * max(queries, 8) <= _COPY_IN_QUERIES * len(keys):
+        keys = np.arange(keys[0], keys[-1] + 1)
+    visible, row = np.zeros((queries, len(keys)), dtype=bool), 0
+    for path, (_, count) in zip(paths, group, strict=True):
+        visible[row : row + count, np.searchsorted(keys, path)] = np.tri(count, len(path), len(path) - count)
+        row += count
+    return Block(keys, visible)
 
 
 class RowCache:

@@ -52,10 +52,8 @@ class Settings(pydantic.BaseModel):
         last = {"lr": "learning_rate"}.get(last, last)
         # The right word may be in the wrong table, so the last parts are compared on their own first.
         table = key.rpartition(".")[0]
-        by_last = {
-            known.rpartition(".")[2]: known
-            for known in sorted(cls.dotted_keys()[::-1], key=lambda k: k.rpartition(".")[0] == table)
-        }
+        likeliest_first = sorted(cls.dotted_keys(), key=lambda known: known.rpartition(".")[0] != table)
+        by_last = {known.rpartition(".")[2]: known for known in reversed(likeliest_first)}
         near = nearest(last, by_last)
         hint = (
             f'Did you mean "{by_last[near]}"?'

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from agentgym.agents.attention import Block
 from agentgym.agents.language_model import LanguageModel
 from agentgym.trainers.rows import Row
 
@@ -71,6 +73,14 @@ class Pack:
         if not self.shared:
             starts = [index for index, depth in enumerate(self.depths) if depth == 0]
             return torch.cat([model.run_row(self.tokens[start : self.ends[start]])[0] for start in starts])
-        index, depths = torch.arange(len(self.tokens), device=model.device), model.tensor(self.depths)
-        visible = (index[None, :] <= index[:, None]) & (index[:, None] < model.tensor(self.ends)[None, :])
-        return model.run_trie(model.tensor(self.tokens), depths, visible, depths)
+        depths = np.array(self.depths)
+        return model.run_trie(self.tokens, depths, self.blocks(model.block_size or len(depths)), depths)
+
+    def blocks(self, size: int) -> list[Block]:
+        """In depth-first order, a run of tokens sees only itself and the path above its first."""
+        ends, blocks = np.array(self.ends), []
+        for first in range(0, len(ends), size):
+            queries = np.arange(first, min(first + size, len(ends)))[:, None]
+            keys = np.flatnonzero(ends[: first + size] > first)
+            blocks.append(Block(keys, (keys <= queries) & (queries < ends[keys])))
+        return blocks

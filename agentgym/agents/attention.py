@@ -1,0 +1,80 @@
+"""Attention over a token trie, a block of queries at a time, each reading only the keys on its own paths."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+BY_BLOCK = "agentgym_sdpa"
+
+
+class Block(NamedTuple):
+    """Consecutive queries. The blocks of a pass cover all its queries, in order."""
+
+    keys: NDArray[np.int64]
+    """In rising order."""
+    visible: NDArray[np.bool_]
+    """[queries, keys]"""
+
+
+def additive(visible: NDArray[np.bool_], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Eager attention adds its mask to the scores, so a boolean one would be silently wrong."""
+    mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+    return mask.masked_fill_(torch.as_tensor(visible, device=device), 0)[None, None]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    keys: list[slice | Tensor]
+    masks: list[Tensor]
+
+    def read(self, states: Tensor) -> Sequence[Tensor]:
+        if states.requires_grad:  # one gather, since each would fill a whole gradient of its own
+            parts = [torch.arange(k.start, k.stop).to(states.device) if isinstance(k, slice) else k for k in self.keys]
+            return states.index_select(2, torch.cat(parts)).split([len(part) for part in parts], 2)
+        return [states[:, :, k] if isinstance(k, slice) else states.index_select(2, k) for k in self.keys]
+
+
+def block_mask(blocks: Sequence[Block], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty mask that carries the blocks. Models hand a 4-D mask to their attention untouched."""
+    carrier = torch.empty(0, 0, 0, 0, dtype=dtype, device=device)
+    carrier.plan = _Plan(  # type: ignore[attr-defined]
+        [
+            slice(keys[0], keys[-1] + 1) if keys[-1] - keys[0] < len(keys) else torch.as_tensor(keys, device=device)
+            for keys, _ in blocks
+        ],
+        [additive(block.visible, dtype, device) for block in blocks],
+    )
+    return carrier
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    plan: _Plan | None = getattr(attention_mask, "plan", None)
+    if plan is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    heads, groups, outputs = query.shape[1], key.shape[1], []
+    queries = query.split([mask.shape[2] for mask in plan.masks], 2)
+    for number, (own, keys, values) in enumerate(zip(queries, plan.read(key), plan.read(value), strict=True)):
+        # The heads that share keys become more queries of one head, so that keys are read once and never repeated.
+        count, mask = own.shape[2], plan.masks[number]
+        folded = own.reshape(1, groups, -1, own.shape[-1])
+        if mask.shape[1] == 1 and heads > groups:
+            mask = plan.masks[number] = mask.expand(1, heads // groups, -1, -1).contiguous()
+        output = torch.nn.functional.scaled_dot_product_attention(
+            folded, keys, values, mask.view(1, 1, -1, mask.shape[-1]), scale=options.get("scaling")
+        )
+        outputs.append(output.reshape(1, heads, count, -1).transpose(1, 2))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).contiguous(), None
+
+
+AttentionInterface.register(BY_BLOCK, _attend)
+AttentionMaskInterface.register(BY_BLOCK, sdpa_mask)
