@@ -10,9 +10,9 @@ RULES = (
     "to find it. On each try, reply with one number and nothing else. I will then tell you whether the secret is "
     "higher or lower than your guess. A good plan is to guess the middle of the numbers that are still possible, "
     "since that rules out half of them whatever I answer. Never repeat a guess, and never give more than one number "
-    "in a reply. Let us begin now. What is your first guess?"
+    "in a reply. Let us begin. So, what is your first guess?"
 )
-THINGS = ["order", "invoice", "ticket", "customer", "parcel", "booking", "contract", "report", "account"]
+THINGS = ["order", "invoice", "ticket", "customer", "parcel", "booking", "contract", "report", "account", "payment"]
 VERBS = ["find", "close", "copy", "check"]
 TOOLS = "\n".join(
     f"{verb}_{thing}(id: int, note: str): {verb} the {thing} that has this id."

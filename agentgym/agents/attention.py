@@ -12,6 +12,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from agentgym.agents.activations import cheap
+
 BY_BLOCK = "agentgym_sdpa"
 
 
@@ -37,9 +39,14 @@ class _Plan:
 
     def read(self, states: Tensor) -> Sequence[Tensor]:
         if states.requires_grad:  # one gather, since each would fill a whole gradient of its own
-            parts = [torch.arange(k.start, k.stop).to(states.device) if isinstance(k, slice) else k for k in self.keys]
-            return states.index_select(2, torch.cat(parts)).split([len(part) for part in parts], 2)
-        return [states[:, :, k] if isinstance(k, slice) else states.index_select(2, k) for k in self.keys]
+            each = [torch.arange(k.start, k.stop).to(states.device) if isinstance(k, slice) else k for k in self.keys]
+            parts = states.index_select(2, torch.cat(each)).split([len(keys) for keys in each], 2)
+            return [cheap(part, _take, states, keys) for part, keys in zip(parts, each, strict=True)]
+        return [states[:, :, keys] if isinstance(keys, slice) else _take(states, keys) for keys in self.keys]
+
+
+def _take(states: Tensor, keys: Tensor) -> Tensor:
+    return states.index_select(2, keys)
 
 
 def block_mask(blocks: Sequence[Block], dtype: torch.dtype, device: torch.device) -> Tensor:

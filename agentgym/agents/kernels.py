@@ -1,16 +1,20 @@
-"""Faster or leaner forms of a model's layers, which compute the same values from the same weights."""
+"""Faster and leaner forms of common layers in float32, which compute the same values from the same weights."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from agentgym.agents.activations import cheap
 
 _SMALLEST_WEIGHT = 65_536  # below this, oneDNN's set-up costs more than it saves
 
 
 def has_onednn() -> bool:
-    """Whether float32 products can go to oneDNN. torch's default, MKL, runs at half its speed on AMD's CPUs."""
-    return (
+    """Whether products can go to oneDNN. torch's default, MKL, can be under half as fast on AMD's CPUs."""
+    return bool(
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -18,8 +22,12 @@ def has_onednn() -> bool:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     return product
+
+
+def _applies(inputs: Tensor) -> bool:
+    return inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 class _Product(torch.autograd.Function):
@@ -38,17 +46,83 @@ class _Product(torch.autograd.Function):
         )
 
 
-class _Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        if not input.is_cpu or input.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-            return super().forward(input)
-        product = _Product.apply if torch.is_grad_enabled() else onednn_linear
-        return product(input, self.weight, self.bias)
+def _linear(layer: Any, inputs: Tensor) -> Tensor:
+    product: Tensor = (_Product.apply if torch.is_grad_enabled() else onednn_linear)(inputs, layer.weight, layer.bias)
+    return product
+
+
+def _scaled(inputs: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+    return (inputs * scale).mul_(weight)
+
+
+class _Normalise(torch.autograd.Function):
+    """`scale` is the inverse root mean square of `inputs`, whose share of the gradient is included."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, scale, weight)
+        return _scaled(inputs, scale, weight)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, scale, weight = ctx.saved_tensors
+        both = _scaled(inputs, scale, outer)
+        along = (both @ weight)[..., None] * scale / len(weight)
+        return (outer * weight).addcmul_(inputs, along, value=-1).mul_(scale), None, both.flatten(0, -2).sum(0)
+
+
+def _rms_norm(layer: Any, inputs: Tensor) -> Tensor:
+    scale = inputs.detach().square().mean(-1, keepdim=True).add_(layer.variance_epsilon).rsqrt_()
+    if not torch.is_grad_enabled():
+        return _scaled(inputs, scale, layer.weight)
+    return cheap(_Normalise.apply(inputs, scale, layer.weight), _scaled, inputs, scale, layer.weight)
+
+
+def _gated(gate: Tensor, values: Tensor) -> Tensor:
+    return silu(gate).mul_(values)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, values)
+        return _gated(gate, values)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor]:
+        gate, values = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(outer, gate).mul_(values), _gated(gate, outer)
+
+
+def _gated_mlp(layer: Any, inputs: Tensor) -> Tensor:
+    gate, values = layer.gate_proj(inputs), layer.up_proj(inputs)
+    inner = cheap(_Gate.apply(gate, values), _gated, gate, values) if torch.is_grad_enabled() else _gated(gate, values)
+    outputs: Tensor = layer.down_proj(inner)
+    return outputs
+
+
+@functools.cache
+def _with_kernel(original: Any, kernel: Any) -> Any:
+    def forward(self: nn.Module, inputs: Tensor) -> Any:
+        return kernel(self, inputs) if _applies(inputs) else original.forward(self, inputs)
+
+    return type(original.__name__, (original,), {"forward": forward})
+
+
+# Checked against their source. A layer of any other class runs as it was written.
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite")
+_NORMS, _MLPS = ({f"{family}{kind}" for family in _FAMILIES} for kind in ("RMSNorm", "MLP"))
 
 
 def speed_up(model: nn.Module) -> None:
-    """Change how the layers compute, in place. Their weights, and so what is saved, stay as they are."""
+    """Change how the layers compute on a CPU, in place. Their weights, and so what is saved, stay as they are."""
     onednn = has_onednn()
     for layer in model.modules():
+        kind = type(layer)
+        name = kind.__name__ if kind.__module__.startswith("transformers.") else ""
         if onednn and type(layer) is nn.Linear and layer.weight.numel() >= _SMALLEST_WEIGHT:
-            layer.__class__ = _Linear
+            layer.__class__ = _with_kernel(kind, _linear)
+        elif name in _NORMS:
+            layer.__class__ = _with_kernel(kind, _rms_norm)
+        elif name in _MLPS and type(layer.act_fn).__name__.startswith("SiLU"):
+            layer.__class__ = _with_kernel(kind, _gated_mlp)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from agentgym.agents.activations import dropping_cheap_tensors
 from agentgym.agents.attention import BY_BLOCK, Block, additive, block_mask
 from agentgym.agents.kernels import speed_up
 from agentgym.core.errors import ConfigError
@@ -55,7 +56,7 @@ class LanguageModel:
 
     def run_row(self, tokens: Sequence[int], cache: Any = None, *, use_cache: bool = False) -> tuple[Tensor, Any]:
         """Hidden states [tokens, width] of an ordinary sequence, and the model's own cache."""
-        with self._precision():
+        with self._precision(), dropping_cheap_tensors():
             output = self._base.base_model(input_ids=self.tensor([tokens]), cache=cache, use_cache=use_cache)
         return output.last_hidden_state[0], getattr(output, "cache", None)
 
@@ -72,7 +73,7 @@ class LanguageModel:
         Without `block_size` there must be one block, and the cache must return its keys alone.
         """
         masks = {kind: self._mask(kind, blocks, depths, key_depths) for kind in self._attention_kinds()}
-        with self._precision():
+        with self._precision(), dropping_cheap_tensors():
             output = self._base.base_model(
                 input_ids=self.tensor(tokens)[None],
                 position_ids=self.tensor(depths)[None],

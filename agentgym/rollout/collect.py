@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agentgym.agents.agent import Agent
+from agentgym.agents.process import import_torch
 from agentgym.agents.scripted import SCRIPTED_AGENTS, AgentFunction, function_agent
 from agentgym.agents.settings import ModelSettings
 from agentgym.core.concurrency import run_sync
@@ -71,6 +72,7 @@ def load_agent(source: AgentSource, settings: RolloutSettings) -> tuple[Agent, C
     if "/" not in model.name and not Path(model.name).exists() and (near := nearest(model.name, SCRIPTED_AGENTS)):
         raise ConfigError(f'There is no agent "{model.name}". Did you mean "{near}"?')
     require_extra("train", "Running a model", "torch", "transformers")
+    import_torch()
     from agentgym.agents.loading import load_local_model
 
     local = load_local_model(model)

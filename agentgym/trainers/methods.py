@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from agentgym.agents.process import import_torch
 from agentgym.core.errors import ConfigError, require_extra
 from agentgym.core.plugins import load_plugin
 from agentgym.credit.advantages import ADVANTAGES
@@ -51,6 +52,7 @@ def load_methods(recipe: Recipe) -> Methods:
     corrections = list(each("corrections", CORRECTIONS).values())
 
     require_extra("train", "Training", "torch", "transformers", "peft")
+    import_torch()
     from agentgym.trainers.losses import AUXILIARY_LOSSES, POLICY_LOSSES
     from agentgym.trainers.objective import Objective
 

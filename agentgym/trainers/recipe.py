@@ -47,6 +47,7 @@ class UpdateSettings(Settings):
     logit_chunk: PositiveInt = 256
     """Positions whose logits exist at one time."""
     packing: bool = True
+    gradient_checkpointing: bool = False
     epochs: PositiveInt = 1
     """Passes over a step's episodes."""
     minibatches: PositiveInt = 1

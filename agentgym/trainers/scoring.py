@@ -1,5 +1,6 @@
 """Log-probs of chosen tokens, without ever holding the logits of a whole batch."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from agentgym.agents.activations import checkpointing
 from agentgym.agents.language_model import LanguageModel
 from agentgym.trainers.packing import Pack, micro_batches
 from agentgym.trainers.recipe import UpdateSettings
@@ -50,13 +52,16 @@ def token_logprobs(
 
     def score(states: Tensor, scale: list[float], rows: Tensor, asked: Tensor) -> tuple[Tensor, ...]:
         logits = head(states)
-        logprobs = torch.log_softmax(logits / logits.new_tensor(scale)[:, None], dim=-1)
+        logprobs = (logits if set(scale) == {1} else logits / logits.new_tensor(scale)[:, None]).log_softmax(-1)
+        del logits
+        ids = top[asked] if isinstance(top, Tensor) else logprobs.detach().topk(min(top, logprobs.shape[1]))[1][rows]
+        chosen = logprobs[rows[:, None], torch.cat([tokens[asked, None], ids], 1)]
+        # Last, since making the chunk again stops at the last value that the backward pass needs.
         if entropy_gradient:
-            entropy = -(logprobs.exp() * logprobs).sum(-1)
+            entropy = -(logprobs.exp() * logprobs).sum(-1)[rows]
         else:
-            entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
-        ids = top[asked] if isinstance(top, Tensor) else logprobs.topk(min(top, logits.shape[-1])).indices[rows]
-        return logprobs[rows, tokens[asked]], entropy[rows], logprobs[rows[:, None], ids], ids
+            entropy = -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)[rows]
+        return chosen[:, 0], entropy, chosen[:, 1:], ids
 
     parts, tokens, sorted_which = [], on_device(np.asarray(targets)), which[order]
     recompute = len(distinct) > chunk and torch.is_grad_enabled()
@@ -88,9 +93,11 @@ class Scorer:
         lengths = [len(row.tokens) for row in rows]
         if isinstance(top, Tensor):
             top = torch.cat([ids[:length] for ids, length in zip(top, lengths, strict=True)])
+        with checkpointing(model.module) if self.settings.gradient_checkpointing else contextlib.nullcontext():
+            hidden = pack.hidden(model)
         flat = token_logprobs(
             model.logits,
-            pack.hidden(model),
+            hidden,
             pack.sources,
             [token for row in rows for token in row.tokens],
             [self.temperature if kind == Kind.ACTION else 1.0 for row in rows for kind in row.kinds],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentgym.agents.process import reusing_memory
 from agentgym.core.errors import ConfigError
 from agentgym.core.options import parse_assignments
 from agentgym.core.registry import env_factory
@@ -70,5 +71,6 @@ def train(
     if not local.model.branches:
         display.say("A mask cannot keep branches apart in this model, so it runs row by row.", "yellow")
     loop = Loop(settings, methods, make_env, env, local, RunFolder(path, {"recipe": methods.config}), display)
-    loop.run(demonstrations)
+    with reusing_memory():
+        loop.run(demonstrations)
     return Run(path, loop.metrics)
