@@ -15,9 +15,7 @@ RULES = (
 THINGS = ["order", "invoice", "ticket", "customer", "parcel", "booking", "contract", "report", "account", "payment"]
 VERBS = ["find", "close", "copy", "check"]
 TOOLS = "\n".join(
-    f"{verb}_{thing}(id: int, note: str): {verb} the {thing} that has this id."
-    for thing in THINGS
-    for verb in VERBS
+    f"{verb}_{thing}(id: int, note: str): {verb} the {thing} that has this id." for thing in THINGS for verb in VERBS
 )
 
 

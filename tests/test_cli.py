@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 
 import agentgym
 from agentgym.rollout.transcript import transcript
@@ -41,3 +43,13 @@ def test_play_leaves_quietly_at_the_end_of_input(monkeypatch):
 def test_a_model_s_text_stays_text_in_the_terminal():
     [tree] = agentgym.collect("Lookup-v0", lambda messages, tools: "[/bold][red]\x1b[2J", limit=1)
     assert "[/bold][red]\\x1b[2J" in transcript(tree.episodes[0]).plain
+
+
+def test_scripted_agents_need_no_extra(tmp_path):
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'peft', 'jinja2', 'datasets']))\n"
+        "import agentgym\n"
+        "[getattr(agentgym, name) for name in agentgym.__all__]\n"
+        "print(agentgym.collect('Lookup-v0', 'oracle', limit=1)[0].episodes[0].success)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True\n"

@@ -52,10 +52,11 @@ def random_agent() -> ScriptedAgent:
 
 def function_agent(function: AgentFunction) -> ScriptedAgent:
     """An agent from `function(messages, tools) -> action`, sync or async."""
+    on_the_loop = is_async(function)
 
     async def choose(context: Node, env: Env, seed: int) -> Action:
         messages = [message for node in context.path() for message in node.messages]
-        action = function(messages, env.tools) if is_async(function) else await in_thread(function, messages, env.tools)
+        action = function(messages, env.tools) if on_the_loop else await in_thread(function, messages, env.tools)
         return await action if inspect.isawaitable(action) else action
 
     return ScriptedAgent(choose)

@@ -97,6 +97,8 @@ class Message:
     @property
     def text(self) -> str:
         """Everything but the reasoning, as a person would read it."""
+        if not (self.warning or self.tool_calls):
+            return self.content or ""
         return "\n".join(filter(None, [self.warning, self.content, *map(str, self.tool_calls)]))
 
 
@@ -140,4 +142,4 @@ def observation_messages(observation: str, info: Mapping[str, Any]) -> tuple[Mes
 
 def observation_text(messages: Sequence[Message]) -> str:
     """The observation string that these messages split."""
-    return "\n".join(message.text for message in messages)
+    return messages[0].text if len(messages) == 1 else "\n".join(message.text for message in messages)

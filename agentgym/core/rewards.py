@@ -25,6 +25,8 @@ def by_name(rewards: Rewards | None, option: str, default_name: str) -> dict[str
 
 def finite(name: str, value: Any) -> float:
     """A reward as a float. Anything else is the grader's fault and must not pass for a score."""
+    if type(value) is float and math.isfinite(value):
+        return value
     try:
         if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
             return number

@@ -9,8 +9,10 @@ from agentgym.core.errors import InfrastructureError
 from agentgym.core.messages import Message, observation_messages
 from agentgym.core.rewards import finite
 
+_INFO = (dict, Mapping)  # the first is the quick test
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Result:
     messages: tuple[Message, ...]
     turn_rewards: dict[str, float]
@@ -26,7 +28,7 @@ class Result:
 
 def read_step(step: Step) -> Result:
     """Reward that `info` does not name is the outcome on the last step, and a turn reward before it."""
-    if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[0], str) and isinstance(step[4], Mapping)):
+    if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[0], str) and isinstance(step[4], _INFO)):
         raise InfrastructureError(
             f"step() must return (text, reward, terminated, truncated, info), and returned {step!r:.80}."
         )

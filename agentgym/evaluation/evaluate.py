@@ -77,9 +77,7 @@ def evaluate(
             folder.write_trees(0, "eval", [tree])
             status.update(f"{next(done)} of {len(tasks)} tasks done")
 
-        trees = run(
-            Collector(make_env, player, sampler, settings, found.name).collect(tasks, seed=seed, on_tree=record)
-        )
+        trees = run(Collector(make_env, player, sampler, settings, found).collect(tasks, seed=seed, on_tree=record))
     result = statistics.result(found.name, trees) | {"split": split}
     if parts := trees_by_part(trees):
         result["parts"] = {part: statistics.result(played[0].env, played) for part, played in parts.items()}

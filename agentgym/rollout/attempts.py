@@ -198,6 +198,8 @@ async def _step(env: Env, action: Node) -> Result:
 
 
 async def close_env(env: Env) -> None:
+    if getattr(env.aclose, "__func__", None) is Env.aclose:
+        return
     try:
         await finish_anyway(env.aclose())
     except Exception as error:  # the episode's result stands

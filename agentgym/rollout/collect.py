@@ -57,7 +57,7 @@ def collect(
     ids = [found.tasks.by_id(task.id if isinstance(task, Task) else task).id for task in tasks]
     ids = ids if limit is None else ids[: check_count("limit", limit, 1)]
     player, run = load_agent(agent, settings)
-    trees: list[Tree] = run(Collector(make_env, player, sample, settings, found.name).collect(ids, seed=seed))
+    trees: list[Tree] = run(Collector(make_env, player, sample, settings, found).collect(ids, seed=seed))
     return trees
 
 

@@ -9,21 +9,23 @@ from agentgym.core.concurrency import HomeThread, gather
 from agentgym.core.env import Env
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tree import Tree
-from agentgym.core.wrappers import innermost
-from agentgym.envs.mix import Mix
 from agentgym.rollout.episodes import TaskRunner
 from agentgym.rollout.samplers import Sampler
 from agentgym.rollout.settings import RolloutSettings
+from agentgym.rollout.survey import Survey
 
 
 class Collector:
     def __init__(
-        self, make_env: Callable[[], Env], agent: Agent, sampler: Sampler, settings: RolloutSettings, name: str = ""
+        self,
+        make_env: Callable[[], Env],
+        agent: Agent,
+        sampler: Sampler,
+        settings: RolloutSettings,
+        env: Survey | None = None,
     ) -> None:
         self._make_env, self._agent, self._sampler, self._settings = make_env, agent, sampler, settings
-        self._name = name
-        self._blocking = True  # until the first environment says otherwise
-        self._mixed = False
+        self._name, self._blocking, self._mixed = (env.name, env.blocking, env.mixed) if env else ("", True, False)
 
     async def _new_env(self) -> Env:
         if not self._blocking:
@@ -35,8 +37,7 @@ class Collector:
         except asyncio.CancelledError:
             thread.submit(lambda: None if making.cancelled() or making.exception() else making.result().close())
             raise
-        env._thread, self._blocking = thread, env.blocking
-        self._mixed = isinstance(innermost(env), Mix)
+        env._thread = thread
         return env
 
     def _env_name(self, task: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from typing import TypeAlias
@@ -17,6 +18,7 @@ from agentgym.rollout.attempts import Attempt, Point, Stage
 from agentgym.rollout.settings import RolloutSettings
 
 _log = logging.getLogger("agentgym")
+_SLICE_SECONDS = 0.001
 
 Watcher: TypeAlias = Callable[[Point], Awaitable[None]]
 TurnTaker: TypeAlias = Callable[[Attempt], Awaitable[Result]]
@@ -95,6 +97,7 @@ class TaskRunner:
     async def _play(self, attempt: Attempt, watch: Watcher | None, take_turn: TurnTaker) -> Episode:
         if attempt.room < 1:
             return attempt.episode("token_limit")
+        rested = time.perf_counter()
         while True:
             result = await take_turn(attempt)
             if result.ended:
@@ -104,7 +107,9 @@ class TaskRunner:
                 return attempt.episode("turn_limit" if attempt.fits else "token_limit")
             if watch is not None:
                 await watch(attempt.here())
-            await asyncio.sleep(0)  # an episode that never waits must still let others and the time limit in
+            if time.perf_counter() - rested > _SLICE_SECONDS:
+                await asyncio.sleep(0)  # an episode that never waits must still let others and the time limit in
+                rested = time.perf_counter()
 
 
 @contextlib.asynccontextmanager

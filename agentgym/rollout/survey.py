@@ -16,6 +16,8 @@ from agentgym.rollout.samplers import Sampler
 class Survey:
     name: str
     tasks: Tasks
+    blocking: bool
+    mixed: bool
 
 
 def survey(make_env: Callable[[], Env], sampler: Sampler) -> Survey:
@@ -31,4 +33,5 @@ def survey(make_env: Callable[[], Env], sampler: Sampler) -> Survey:
                 raise cannot_branch(env)
         if check := getattr(sampler, "check", None):
             check(env)
-        return Survey(env.spec.id if env.spec else type(env).__name__, load_tasks(env.tasks))
+        name = env.spec.id if env.spec else type(env).__name__
+        return Survey(name, load_tasks(env.tasks), env.blocking, isinstance(innermost(env), Mix))

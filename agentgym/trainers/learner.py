@@ -13,7 +13,7 @@ from agentgym.agents.chat import Chat
 from agentgym.agents.language_model import LanguageModel
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tree import Tree
-from agentgym.trainers.batch import Batch, Batches
+from agentgym.trainers.batch import Batch, Batches, Totals
 from agentgym.trainers.objective import Objective
 from agentgym.trainers.packing import Pack
 from agentgym.trainers.recipe import UpdateSettings
@@ -115,9 +115,9 @@ class Learner:
     def _backward(self, rows: Sequence[Row], step: int) -> dict[str, float]:
         """Add one optimiser step's gradient to the parameters, a micro-batch at a time."""
         batches = Batches(rows, self._settings, step, self._model.vocabulary)
-        totals = batches.totals
+        totals = Totals.of(needed := self._objective.needed(rows))
         sums: dict[str, float] = defaultdict(float, {"loss": 0.0, "logprob_gap": 0.0, "tokens/computed": 0})
-        for group, pack in self._scorer.packs(rows):
+        for group, pack in self._scorer.packs(needed):
             batch = self._batch(batches, group, pack)
             terms = self._objective.terms(batch, group)
             loss = torch.stack(list(terms.values())).sum()

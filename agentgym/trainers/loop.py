@@ -48,8 +48,8 @@ class Loop:
         )
         rollout = recipe.rollout
         explorer, examinee = (local.agent(t, rollout.stop) for t in (rollout.temperature, recipe.eval.temperature))
-        self._collector = Collector(make_env, explorer, methods.sampler, rollout, env.name)
-        self._evaluator = Collector(make_env, examinee, ChainSampler(recipe.eval.samples), rollout, env.name)
+        self._collector = Collector(make_env, explorer, methods.sampler, rollout, env)
+        self._evaluator = Collector(make_env, examinee, ChainSampler(recipe.eval.samples), rollout, env)
         self._tasks = env.tasks.split("train")
         self._heldout = heldout_sample(env.tasks, recipe.eval.tasks)
         self._draws, self._last_step = 0, recipe.steps

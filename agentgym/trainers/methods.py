@@ -57,7 +57,8 @@ def load_methods(recipe: Recipe) -> Methods:
     from agentgym.trainers.objective import Objective
 
     policy_loss, auxiliary = one("policy_loss", POLICY_LOSSES), each("auxiliary", AUXILIARY_LOSSES)
-    objective = Objective(policy_loss, auxiliary, corrections, getattr(credit.advantage, "refine", None))
+    refine, built_in = getattr(credit.advantage, "refine", None), recipe.policy_loss.name in POLICY_LOSSES
+    objective = Objective(policy_loss, auxiliary, corrections, refine, follows_advantage=built_in)
     if len(objective.having("teacher_note")) > 1:
         raise ConfigError("Two losses each want a teacher, and a run has one. Keep one of them.")
     update = _update_settings(recipe, getattr(policy_loss, "aggregation", None))

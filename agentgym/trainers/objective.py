@@ -24,6 +24,14 @@ class Objective:
     corrections: Sequence[Callable[[Sequence[FloatArray]], Sequence[Any]]] = ()
     refine: Callable[[Tokens], Any] | None = None
     """The advantage's second stage."""
+    follows_advantage: bool = False
+    """Whether the policy loss is known to be 0, gradient included, where the advantage is."""
+
+    def needed(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """The rows that can add to the loss. One stays if none can, so that the optimiser still takes its step."""
+        if self.auxiliary or self.refine or not self.follows_advantage:
+            return rows
+        return [row for row in rows if any(row.advantages)] or [row for row in rows if row.tokens][:1]
 
     def having(self, attribute: str) -> list[Any]:
         """The losses that declare something, such as `needs_reference`."""

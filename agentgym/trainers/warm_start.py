@@ -55,7 +55,7 @@ class Demonstrations:
 
     def _played(self, step: int) -> list[Tree]:
         tasks = shuffled(self._env.tasks.split("train"), self._settings.tasks_per_step, step, self._seed)
-        collector = Collector(self._make_env, oracle_agent(), ChainSampler(1), self._recipe.rollout, self._env.name)
+        collector = Collector(self._make_env, oracle_agent(), ChainSampler(1), self._recipe.rollout, self._env)
         return run_sync(collector.collect([task.id for task in tasks], seed=self._seed, step=step))
 
     def _read(self) -> list[Tree]:

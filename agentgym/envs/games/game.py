@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from agentgym.core.env import Env, Start, Step, not_running
-from agentgym.core.messages import Action, Message, observation_entry
+from agentgym.core.messages import Action, Message
 from agentgym.core.options import check_count, check_number
 from agentgym.core.seeds import derive_fraction, derive_seed
 from agentgym.core.tasks import Split, Task
@@ -17,7 +17,7 @@ CACHED_PUZZLES = 512
 _HELDOUT_SHARE = 0.2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Turn:
     """What came of a reply."""
 
@@ -63,12 +63,12 @@ class Game(Env):
     def step(self, action: Action) -> Step:
         if not self._turns_left:
             raise not_running()
-        reply = Message.from_action(action).text
+        reply = action if isinstance(action, str) else Message.from_action(action).text
         self._turns_left -= 1
         turn = self._play(reply)
         earned = self.turn_reward * turn.merit
         info: dict[str, Any] = {
-            "messages": [observation_entry(Message("user", turn.text, error=turn.error))],
+            "messages": [{"call_id": None, "body": turn.text, "warning": "", "error": turn.error}],
             "turn_rewards": {self._merit_name: earned},
         }
         if turn.won or turn.lost or not self._turns_left:
