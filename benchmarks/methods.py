@@ -34,14 +34,10 @@ METHODS = {
     "GRPO + ECHO": {"auxiliary": {"echo": {}}},
 }
 ENVS = {
-    "FrozenLake-v0": {"options": {"difficulty": 2}, "reply": 3, "warm_steps": 150, "budget": 16_000},
-    "Household-v0": {
-        "options": {"difficulty": 1, "task_types": ["pick"], "max_turns": 8},
-        "reply": 12,
-        "warm_steps": 150,
-        "budget": 40_000,
-    },
+    "RockPaperScissors-v0": {"oracle_steps": 150, "random_steps": 20, "tasks_per_step": 2, "budget": 4_000},
+    "Sokoban-v0": {"oracle_steps": 500, "random_steps": 80, "tasks_per_step": 4, "budget": 16_000},
 }
+OPTIONS, REPLY_TOKENS = {"difficulty": 1}, 3
 PILOT_SEEDS, PILOT_RATES = [100], [3e-5, 1e-4, 3e-4]
 SEEDS = range(5)
 RATES = {env: dict.fromkeys(METHODS, 1e-4) for env in ENVS}
@@ -51,9 +47,9 @@ HELDOUT_TASKS = 300
 def recipe(env, model):
     return {
         "model": {"name": str(model), "device": "cpu", "max_batch": 64},
-        "env": {"id": env, **ENVS[env]["options"]},
-        "tasks_per_step": 4,
-        "rollout": {"max_turn_tokens": ENVS[env]["reply"]},
+        "env": {"id": env, **OPTIONS},
+        "tasks_per_step": ENVS[env]["tasks_per_step"],
+        "rollout": {"max_turn_tokens": REPLY_TOKENS},
         "update": {"micro_batch_tokens": 768},
         "eval": {"tasks": 0},
     }
@@ -61,7 +57,7 @@ def recipe(env, model):
 
 def heldout(env, model, limit=HELDOUT_TASKS):
     """An episode for each task, sampled as in training."""
-    options = {"env_options": ENVS[env]["options"], "max_turn_tokens": ENVS[env]["reply"], "concurrency": 32}
+    options = {"env_options": OPTIONS, "max_turn_tokens": REPLY_TOKENS, "concurrency": 32}
     return agentgym.collect(env, {"name": str(model), "device": "cpu"}, tasks="heldout", limit=limit, **options)
 
 
@@ -88,14 +84,24 @@ def examine(env, model, folder):
     }
 
 
+def blur(env, folder):
+    """Imitate the random agent a little. The model then knows more than it shows, which is where RL starts from."""
+    options = {"split": "train", "limit": 1000, "env_options": OPTIONS, "progress": False}
+    agentgym.evaluate(env, "random", out=folder / "aimless", **options)
+    imitation = {"steps": ENVS[env]["random_steps"], "learning_rate": 1e-4, "only_successes": False}
+    own = {"steps": 0, "seed": 1000, "eval.tasks": 100, "eval.temperature": 1.0}
+    own["warm_start"] = imitation | {"data": str(folder / "aimless")}
+    agentgym.train(recipe(env, folder / "taught" / "model"), own, out=folder / "start", progress=False)
+
+
 def warm_start(job):
     env, folder = job
     if not (folder / "start.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        parameters = save_small_model(folder / "random", env, ENVS[env]["options"])
-        own = {"steps": 0, "seed": 1000, "eval.tasks": 100, "eval.temperature": 1.0}
-        own["warm_start"] = {"steps": ENVS[env]["warm_steps"], "learning_rate": 1e-3}
-        agentgym.train(recipe(env, folder / "random"), own, out=folder / "start", progress=False)
+        parameters = save_small_model(folder / "random", env, OPTIONS)
+        own = {"steps": 0, "seed": 1000, "warm_start": {"steps": ENVS[env]["oracle_steps"], "learning_rate": 1e-3}}
+        agentgym.train(recipe(env, folder / "random"), own, out=folder / "taught", progress=False)
+        blur(env, folder)
         found = examine(env, folder / "start" / "model", folder) | {"parameters": parameters}
         (folder / "start.json").write_text(json.dumps(found))
     return env, json.loads((folder / "start.json").read_text())

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import agentgym
+from agentgym.agents.process import reusing_memory
 from agentgym.rollout.task_samplers import shuffled
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -86,13 +87,15 @@ def trl(gate, recipe, micro_batch, examine=None):
     def between(record, model):
         gate(lambda: record | (examine(model) if examine else {}))
 
-    trl_trainer.train(recipe, micro_batch, between)
+    with reusing_memory():  # agentgym sets this for itself, and it speeds TRL up as well
+        trl_trainer.train(recipe, micro_batch, between)
 
 
 def trl_sweep(recipe, sizes):
     import trl_trainer
 
-    return trl_trainer.sweep(recipe, sizes)
+    with reusing_memory():
+        return trl_trainer.sweep(recipe, sizes)
 
 
 def _serve(pipe, train, *arguments):

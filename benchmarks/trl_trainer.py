@@ -1,5 +1,6 @@
 """TRL's `GRPOTrainer` on an agentgym recipe: the same environment, tasks, tokens and limits."""
 
+import gc
 import os
 import tempfile
 import time
@@ -65,7 +66,7 @@ def build(recipe, micro_batch, rollout_func, episodes):
         output_dir=tempfile.gettempdir(),
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         optim="adamw_torch_fused",
         model_init_kwargs={"dtype": torch.float32},
         generation_kwargs={"use_cache": True},
@@ -123,10 +124,11 @@ def sweep(recipe, sizes):
         seconds[trainer.args.per_device_train_batch_size] = -time.perf_counter()
         return dict(found)
 
-    for size in [sizes[0], *sizes]:  # the first is run twice, so that it does not pay for warming up
+    for size in [episodes, *sizes]:  # the largest goes first as well, so that none pays for memory's first use
         trainer = build(recipe, size, rollout_func, episodes)
         trainer.args.max_steps = 1
         trainer.train()
         seconds[size] += time.perf_counter()
         del trainer
+        gc.collect()
     return seconds
