@@ -38,9 +38,11 @@ ENVS = {
     "Sokoban-v0": {"oracle_steps": 500, "random_steps": 80, "tasks_per_step": 4, "budget": 16_000},
 }
 OPTIONS, REPLY_TOKENS = {"difficulty": 1}, 3
-PILOT_SEEDS, PILOT_RATES = [100], [3e-5, 1e-4, 3e-4]
+PILOT_SEEDS = {"RockPaperScissors-v0": [100, 101], "Sokoban-v0": [100]}
+PILOT_RATES = [3e-5, 1e-4, 3e-4, 1e-3]
 SEEDS = range(5)
-RATES = {env: dict.fromkeys(METHODS, 1e-4) for env in ENVS}
+RATES = {env: dict.fromkeys(METHODS, 3e-4) for env in ENVS}
+RATES["RockPaperScissors-v0"] |= {"GRPO": 1e-3, "SALT": 1e-4}
 HELDOUT_TASKS = 300
 
 
@@ -146,8 +148,8 @@ def main():
     folders = {env: arguments.out / env for env in ENVS}
     jobs = [
         (env, method, rate, seed, folders[env])
-        for seed in (PILOT_SEEDS if arguments.pilot else SEEDS)
         for env, method in itertools.product(ENVS, METHODS)
+        for seed in (PILOT_SEEDS[env] if arguments.pilot else SEEDS)
         for rate in (PILOT_RATES if arguments.pilot else [RATES[env][method]])
     ]
     quiet = transformers.logging.disable_progress_bar
