@@ -110,7 +110,7 @@ def warm_start(job):
 
 
 def unbranched_success(trees):
-    """A subtree's first episode is an ordinary sample, on a task that the model has not been trained on."""
+    """A subtree's first episode is an ordinary sample, so that trees and chains are measured alike."""
     firsts = [{e.subtree: e for e in reversed(tree.episodes)}.values() for tree in trees]
     return fmean(episode.success for episodes in firsts for episode in episodes)
 
@@ -143,6 +143,7 @@ def run(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pilot", action="store_true")
+    parser.add_argument("--rate", type=float, help="one learning rate for every method")
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
     arguments = parser.parse_args()
     folders = {env: arguments.out / env for env in ENVS}
@@ -150,7 +151,7 @@ def main():
         (env, method, rate, seed, folders[env])
         for env, method in itertools.product(ENVS, METHODS)
         for seed in (PILOT_SEEDS[env] if arguments.pilot else SEEDS)
-        for rate in (PILOT_RATES if arguments.pilot else [RATES[env][method]])
+        for rate in (PILOT_RATES if arguments.pilot else [arguments.rate or RATES[env][method]])
     ]
     quiet = transformers.logging.disable_progress_bar
     with multiprocessing.get_context("spawn").Pool(initializer=quiet) as pool:

@@ -68,7 +68,7 @@ def draw_curves(results, path, bins=6):
             mean, error = np.mean(curves, axis=0), stats.sem(curves)
             axes.plot(middles, mean, marker="o", markersize=3, label=method)
             axes.fill_between(middles, mean - error, mean + error, alpha=0.12)
-        axes.set(title=env, xlabel="Sampled tokens", ylabel="Success on new training tasks, %")
+        axes.set(title=env, xlabel="Sampled tokens", ylabel="Success while training, %")
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(path, dpi=110)
