@@ -6,6 +6,7 @@ import tempfile
 import time
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # as agentgym sets for itself
 
 import datasets
 import torch

@@ -71,7 +71,7 @@ def recipe(env, reply):
 
 # `sweep` is the micro-batches that TRL may choose from. Beyond 4 long rows, it needs more memory than a laptop has.
 WORKLOADS = {
-    "G": {"recipe": recipe("G-v0", 8), "steps": 3, "sweep": [1, 2, 4, 8, 16]},
+    "G": {"recipe": recipe("G-v0", 8), "steps": 3, "sweep": [1, 2, 4, 8]},
     "agent": {"recipe": recipe("Agent-v0", 8), "steps": 1, "sweep": [1, 2, 4]},
-    "unshared": {"recipe": recipe("Unshared-v0", 128), "steps": 3, "sweep": [1, 2, 4, 8, 16]},
+    "unshared": {"recipe": recipe("Unshared-v0", 128), "steps": 3, "sweep": [1, 2, 4, 8]},
 }

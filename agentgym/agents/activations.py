@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,17 +12,19 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def cheap(tensor: Tensor, make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """Note that `make(*sources)` gives this tensor at little cost, from tensors that are kept in any case."""
+    """Note that `make(*sources)` gives this tensor for little, so that it need not be kept for the backward pass."""
     if tensor.requires_grad:
-        tensor.remake = partial(make, *(source.detach() for source in sources))  # type: ignore[attr-defined]
+        getters = [_getter(source) for source in sources]
+        tensor.remake = cache(lambda: make(*(get() for get in getters)))  # type: ignore[attr-defined]
     return tensor
 
 
+def _getter(tensor: Tensor) -> Callable[[], Tensor]:
+    return getattr(tensor, "remake", None) or tensor.detach().detach
+
+
 def dropping_cheap_tensors() -> contextlib.AbstractContextManager[Any]:
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: getattr(tensor, "remake", None) or tensor.detach(),
-        lambda kept: kept() if callable(kept) else kept,
-    )
+    return torch.autograd.graph.saved_tensors_hooks(_getter, lambda get: get())
 
 
 @contextlib.contextmanager

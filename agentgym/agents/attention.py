@@ -72,15 +72,19 @@ def _attend(
     queries = query.split([mask.shape[2] for mask in plan.masks], 2)
     for number, (own, keys, values) in enumerate(zip(queries, plan.read(key), plan.read(value), strict=True)):
         # The heads that share keys become more queries of one head, so that keys are read once and never repeated.
-        count, mask = own.shape[2], plan.masks[number]
+        mask = plan.masks[number]
         folded = own.reshape(1, groups, -1, own.shape[-1])
         if mask.shape[1] == 1 and heads > groups:
             mask = plan.masks[number] = mask.expand(1, heads // groups, -1, -1).contiguous()
         output = torch.nn.functional.scaled_dot_product_attention(
             folded, keys, values, mask.view(1, 1, -1, mask.shape[-1]), scale=options.get("scaling")
         )
-        outputs.append(output.reshape(1, heads, count, -1).transpose(1, 2))
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).contiguous(), None
+        outputs.append(output)
+
+    def join(*parts: Tensor) -> Tensor:
+        return torch.cat([part.reshape(1, heads, -1, part.shape[-1]).transpose(1, 2) for part in parts], 1)
+
+    return cheap(join(*outputs), join, *outputs), None
 
 
 AttentionInterface.register(BY_BLOCK, _attend)

@@ -95,7 +95,8 @@ class _Gate(torch.autograd.Function):
 
 
 def _gated_mlp(layer: Any, inputs: Tensor) -> Tensor:
-    gate, values = layer.gate_proj(inputs), layer.up_proj(inputs)
+    # These two would be half of what a layer keeps, and cost an eighth of a step's arithmetic to make again.
+    gate, values = (cheap(project(inputs), project, inputs) for project in (layer.gate_proj, layer.up_proj))
     inner = cheap(_Gate.apply(gate, values), _gated, gate, values) if torch.is_grad_enabled() else _gated(gate, values)
     outputs: Tensor = layer.down_proj(inner)
     return outputs

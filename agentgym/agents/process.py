@@ -2,28 +2,31 @@
 
 import contextlib
 import ctypes
-import importlib
 import os
 import platform
 from collections.abc import Iterator
+from pathlib import Path
 
-_SPINS = "10000"
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for mallopt
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for mallopt
 
 
 def import_torch() -> None:
-    """Load torch with threads that soon sleep when idle, unless it is loaded or the user has chosen otherwise.
+    """Load torch with huge pages, and threads that soon sleep when idle, unless it is loaded or the user has chosen.
 
-    By default they spin for long, on a core that the thread they wait for needs if a sandbox has the other.
+    By default threads spin for long, on a core that the one they wait for needs if a sandbox has the other.
     """
-    ours = not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
-    if ours:
-        os.environ["GOMP_SPINCOUNT"] = _SPINS
+    wanted = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "10000"}
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        wanted["THP_MEM_ALLOC_ENABLE"] = "1"
+    ours = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(ours)
     try:
-        importlib.import_module("torch")
+        import torch
+
+        torch.empty(1)  # the allocator reads its setting at its first use
     finally:
-        if ours:
-            del os.environ["GOMP_SPINCOUNT"]  # it has been read, and other programs are not to inherit it
+        for name in ours:
+            del os.environ[name]  # other programs are not to inherit them
 
 
 @contextlib.contextmanager
@@ -33,12 +36,10 @@ def reusing_memory() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # larger blocks still go back at once, since they would fragment the heap
     libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        # Where glibc's own adjustment, which any call turns off, settles in a program that uses large tensors.
-        for option, value in [(_MMAP_MAX, 65_536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)]:
-            libc.mallopt(option, value)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)  # where glibc's own adjustment settles if there are large tensors
         libc.malloc_trim(0)
