@@ -75,7 +75,8 @@ def _rms_norm(layer: Any, inputs: Tensor) -> Tensor:
     scale = inputs.detach().square().mean(-1, keepdim=True).add_(layer.variance_epsilon).rsqrt_()
     if not torch.is_grad_enabled():
         return _scaled(inputs, scale, layer.weight)
-    return cheap(_Normalise.apply(inputs, scale, layer.weight), _scaled, inputs, scale, layer.weight)
+    outputs = _Normalise.apply(inputs, scale, layer.weight)  # type: ignore[no-untyped-call]
+    return cheap(outputs, _scaled, inputs, scale, layer.weight)
 
 
 def _gated(gate: Tensor, values: Tensor) -> Tensor:
@@ -97,8 +98,8 @@ class _Gate(torch.autograd.Function):
 def _gated_mlp(layer: Any, inputs: Tensor) -> Tensor:
     # These two would be half of what a layer keeps, and cost an eighth of a step's arithmetic to make again.
     gate, values = (cheap(project(inputs), project, inputs) for project in (layer.gate_proj, layer.up_proj))
-    inner = cheap(_Gate.apply(gate, values), _gated, gate, values) if torch.is_grad_enabled() else _gated(gate, values)
-    outputs: Tensor = layer.down_proj(inner)
+    inner = (_Gate.apply if torch.is_grad_enabled() else _gated)(gate, values)
+    outputs: Tensor = layer.down_proj(cheap(inner, _gated, gate, values))
     return outputs
 
 
@@ -119,7 +120,7 @@ def speed_up(model: nn.Module) -> None:
     """Change how the layers compute on a CPU, in place. Their weights, and so what is saved, stay as they are."""
     onednn = has_onednn()
     for layer in model.modules():
-        kind = type(layer)
+        kind: Any = type(layer)
         name = kind.__name__ if kind.__module__.startswith("transformers.") else ""
         if onednn and type(layer) is nn.Linear and layer.weight.numel() >= _SMALLEST_WEIGHT:
             layer.__class__ = _with_kernel(kind, _linear)
