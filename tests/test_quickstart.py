@@ -43,7 +43,7 @@ def test_installs_from_a_wheel_and_a_git_url_and_trains_in_an_empty_folder(small
     assert "failed" not in run(tools / "agentgym", "check", "Lookup-v0", cwd=empty)
     assert "pip install '.[train]'" in run(*train, cwd=empty, status=2)
 
-    for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+    for source in (wheel.as_uri(), f"git+file://localhost{ROOT}"):  # older pip insists on a host
         run(tools / "pip", "uninstall", "--yes", "agentgym", cwd=empty)
         run(*install, f"agentgym[train] @ {source}", cwd=empty)
         run(*train, cwd=empty)
