@@ -237,7 +237,7 @@ async def test_killing_every_process_spares_the_sandbox_but_ending_it_is_reporte
     box = make()
     await box.python("x = 1")
     await box.run("kill -9 -1; kill -9 1")
-    assert "started again" in (await box.python("1")).notes[0]
+    assert "its variables" in (await box.python("1")).notes[0]  # its death is seen before this call, or during it
     with pytest.raises(SandboxEnded, match="killed by what ran in it"):
         await box.run("kill -INT 1; sleep 5")
     with pytest.raises(SandboxEnded):
