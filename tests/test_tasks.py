@@ -13,6 +13,10 @@ SEMICOLONS = 'question;answer\nCafé, or tea?;007\n"Say ""hi"";\nthen go";1,5\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
+def gzipped(data):
+    return gzip.compress(data, mtime=0)  # the bytes are part of a test's id, on which the workers must agree
+
+
 def written(folder, name, content):
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -39,7 +43,7 @@ SAVED_FORMS = {
     "padded-title.csv": "Question;\n;\n" + SEMICOLONS,
     "empty-columns.csv": CSV.replace("answer\n", "answer,,\n").replace("007\n", "007,,\n"),
     "repeated-header.csv": CSV.replace("007\n", "007\nquestion,answer\n"),
-    "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "zipped.csv.gz": gzipped(CSV.encode()),
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
     "joined.jsonl": JSONL.replace("}\n{", "}\n\ufeff{"),
@@ -47,7 +51,7 @@ SAVED_FORMS = {
     "array.json": json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
     "lines.json": JSONL,
-    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "zipped.jsonl.gz": gzipped(JSONL.encode()),
 }
 
 
@@ -88,7 +92,7 @@ def test_parquet_and_hugging_face_data_sets_read_the_same(tmp_path, monkeypatch)
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}\n"b"\n', "line 2: a task is an object"),
         ("a.jsonl", "", "holds no tasks"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzipped(JSONL.encode())[:-9], "cannot be read"),
         ("a.parquet", "not parquet", "not a whole Parquet file"),
         ("a.yaml", "prompt: a", "unknown file type"),
     ],
