@@ -19,12 +19,20 @@ from agentgym.sandboxes.spec import SandboxEnded
 if TYPE_CHECKING:
     from agentgym.core.check import check
     from agentgym.envs.sandbox_env import SandboxEnv
+    from agentgym.evaluation.compare import compare
     from agentgym.evaluation.doctor import doctor
     from agentgym.evaluation.evaluate import evaluate
+    from agentgym.evaluation.judge import Judge
+    from agentgym.interop.mcp_env import McpEnv
+    from agentgym.interop.program_env import ProgramEnv
+    from agentgym.interop.remote_env import RemoteEnv
+    from agentgym.interop.serve import serve
     from agentgym.rollout.collect import collect
     from agentgym.rollout.play import play
     from agentgym.sandboxes.backends import make_sandbox
     from agentgym.trainers.train import train
+    from agentgym.viewer.export import export
+    from agentgym.viewer.view import view
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,7 +42,11 @@ __all__ = [
     "Episode",
     "ForkError",
     "InfrastructureError",
+    "Judge",
+    "McpEnv",
     "Message",
+    "ProgramEnv",
+    "RemoteEnv",
     "SandboxEnded",
     "SandboxEnv",
     "Task",
@@ -43,8 +55,10 @@ __all__ = [
     "Tree",
     "check",
     "collect",
+    "compare",
     "doctor",
     "evaluate",
+    "export",
     "fork",
     "list_envs",
     "load_tasks",
@@ -53,8 +67,10 @@ __all__ = [
     "play",
     "read_trees",
     "register",
+    "serve",
     "tool",
     "train",
+    "view",
 ]
 
 # Loaded on first use, to keep `import agentgym` quick.
@@ -67,6 +83,14 @@ _LAZY = {
     "collect": "rollout.collect",
     "play": "rollout.play",
     "train": "trainers.train",
+    "compare": "evaluation.compare",
+    "Judge": "evaluation.judge",
+    "view": "viewer.view",
+    "export": "viewer.export",
+    "serve": "interop.serve",
+    "RemoteEnv": "interop.remote_env",
+    "McpEnv": "interop.mcp_env",
+    "ProgramEnv": "interop.program_env",
 }
 
 if not TYPE_CHECKING:  # a type checker should still flag a misspelt name

@@ -38,6 +38,8 @@ class Request:
     stop_strings: Sequence[str] = ()
     begun: int = 0
     """How many of the last tokens already belong to the reply, so that a stop string may begin in them."""
+    root: int = 0
+    """How many of the first tokens are the tree's root, by which a tree is kept on one server."""
 
 
 @dataclass(frozen=True)

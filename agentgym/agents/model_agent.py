@@ -25,17 +25,19 @@ class ModelAgent:
         return self.chat.prompt(messages, tools)
 
     async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node:
-        request = Request(context.context(), max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop)
-        return self.chat.action(context, await self.policy.generate(request), env.tools, self.stop)
+        return self.chat.action(context, await self._generate(context, (), seed, max_tokens), env.tools, self.stop)
+
+    async def _generate(self, context: Node, begun: Sequence[int], seed: int, max_tokens: int) -> Completion:
+        tokens, root = [*context.context(), *begun], context.path()[0].length
+        return await self.policy.generate(
+            Request(tokens, max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop, len(begun), root)
+        )
 
     async def resume(self, source: Node, reused: int, env: Env, seed: int, max_tokens: int) -> Node:
         """Another action in the same context, which begins with the first `reused` tokens of `source`."""
         assert source.parent is not None
         tokens, logprobs = source.tokens[:reused], source.logprobs[:reused]
-        context = [*source.parent.context(), *tokens]
-        rest = await self.policy.generate(
-            Request(context, max_tokens - reused, seed, self.temperature, self.chat.stop_ids, self.stop, reused)
-        )
+        rest = await self._generate(source.parent, tokens, seed, max_tokens - reused)
         whole = replace(rest, tokens=tokens + rest.tokens, logprobs=logprobs + rest.logprobs)
         action = self.chat.action(source.parent, whole, env.tools, self.stop)
         return replace(action, source=source, reused=reused) if reused else action

@@ -1,0 +1,19 @@
+"""What the commands' arguments have in common."""
+
+from typing import Annotated, Any
+
+import typer
+
+from agentgym.core.errors import ConfigError
+from agentgym.core.options import parse_assignments
+
+EnvArgument = Annotated[str, typer.Argument(metavar="ENV", help="An id, module:Id or path/to/file.py:Id.")]
+EnvOptions = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Options for the environment.")]
+
+
+def keywords(words: list[str] | None, *flags: str) -> dict[str, Any]:
+    found = parse_assignments(words or ())
+    for flag in flags:
+        if flag in found:
+            raise ConfigError(f"{flag} is an option of the command. Write --{flag} {found[flag]}.")
+    return found

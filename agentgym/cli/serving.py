@@ -1,0 +1,5 @@
+"""`agentgym serve`."""
+
+import typer
+
+app = typer.Typer()

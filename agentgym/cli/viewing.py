@@ -1,0 +1,5 @@
+"""`agentgym view` and `agentgym export`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Runs as a page to look at, and as chat data."""
