@@ -19,6 +19,21 @@ class RolloutSettings(Settings):
     episode_timeout: PositiveFloat = 1800.0
     """Seconds for an episode's turns. A reset has as long again."""
     concurrency: PositiveInt = 64
-    """Episodes in play at once."""
+    """Episodes in play at once, on each worker if there are workers."""
     retries: NonNegativeInt = 1
     """Further tries after a fault of the infrastructure."""
+
+
+class WorkerSettings(Settings):
+    count: NonNegativeInt = 0
+    """Ray workers that play the episodes. With 0 they are played in this process."""
+    address: Annotated[str, Field(min_length=1)] | None = None
+    """A cluster to join: "auto" or host:port. Without one, a private Ray is started on this machine."""
+    cpus: NonNegativeFloat = 1.0
+    """What each worker reserves of its node's CPUs."""
+    resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Custom resources that each worker reserves, which keep it to the nodes that declare them."""
+    retries: NonNegativeInt = 2
+    """Further tries for a task whose worker died."""
+    start_timeout: PositiveFloat = 120.0
+    """Seconds to wait for the cluster to have room for the workers."""
