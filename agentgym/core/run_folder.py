@@ -1,20 +1,27 @@
 """The folder that a run writes: its config, metrics, trees and model."""
 
+import errno
 import importlib.metadata
 import json
 import os
 import platform
+import re
+import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from agentgym.core.errors import ConfigError
+from agentgym.core.errors import ConfigError, describe
+from agentgym.core.files import cut_unfinished_line, replace_folder, replace_text
 from agentgym.core.tree import Tree
 from agentgym.core.tree_files import tree_line
 
 FORMAT = 1
 _PACKAGES = ("agentgym", "gymnasium", "numpy", "torch", "transformers", "peft")
+_BEFORE_CONFIG = {"lock", "config.partial"}  # all that a run has written if it was killed at its very start
+_UNSET = "not set"
+_held: set[Path] = set()  # a POSIX lock does not keep out its own process
 
 
 def new_folder(name: str) -> Path:
@@ -29,26 +36,98 @@ def new_folder(name: str) -> Path:
 
 def check_unused(path: Path) -> None:
     """Refuse a path that holds anything or cannot be written, so that a run can stop before any work."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ConfigError(f"{path} already exists, and a run never overwrites. Choose another --out, or remove it.")
+    if path.exists() and (not path.is_dir() or {entry.name for entry in path.iterdir()} - _BEFORE_CONFIG):
+        hint = "add --resume to go on with it" if (path / "config.json").is_file() else "remove it"
+        raise ConfigError(f"{path} already exists, and a run never overwrites. Choose another --out, or {hint}.")
     nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ConfigError(f"{path} cannot be made: {nearest} is not a writable folder. Choose another --out.")
 
 
-class RunFolder:
-    """Claims a new folder and writes to it. Results are written as they come."""
+def read_config(path: Path) -> dict[str, Any]:
+    file = path / "config.json"
+    try:
+        config: dict[str, Any] = json.loads(file.read_text(encoding="utf-8-sig"))
+        found = config["format"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"{file} cannot be read ({describe(error)}). Name the folder of a run.") from error
+    if found != FORMAT:
+        raise ConfigError(f"{file} has format {found}, but this release reads {FORMAT}. Upgrade agentgym.")
+    return config
 
-    def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
+
+def check_folder(path: Path, config: Mapping[str, Any], resume: bool, may_change: Collection[str] = ()) -> bool:
+    """Whether there is a run to go on with. Refuses a folder that this run cannot have, and writes nothing.
+
+    `config` has one table, such as "recipe". `may_change` names its keys, with dots, that need not be as they were.
+    """
+    if not (resume and (path / "config.json").is_file()):
         check_unused(path)
-        self.path = path
-        versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-        text = json.dumps({"format": FORMAT, **config, "versions": versions}, indent=2, default=repr)
+        return False
+    stored = read_config(path)
+    for kind, table in json.loads(_dumps(config)).items():
+        if kind not in stored:
+            raise ConfigError(f"{path} holds another kind of run, with no {kind}. Choose another --out.")
+        if changes := list(_changes(stored[kind], table, "", may_change)):
+            more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
+            raise ConfigError(
+                f"{path} cannot be resumed with other settings: {'; '.join(changes[:5])}{more}. "
+                "Give the settings that it began with, or choose another --out."
+            )
+    return True
+
+
+def _changes(old: Any, new: Any, key: str, may_change: Collection[str]) -> Iterator[str]:
+    if key in may_change:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            inner = f"{key}.{name}" if key else name
+            yield from _changes(old.get(name, _UNSET), new.get(name, _UNSET), inner, may_change)
+    elif old != new:
+        was, now = (value if value is _UNSET else json.dumps(value)[:80] for value in (old, new))
+        yield f"{key} was {was} and is now {now}"
+
+
+def _dumps(config: Mapping[str, Any]) -> str:
+    """What JSON cannot hold is described, without the address that would differ in the next process."""
+    return json.dumps(config, indent=2, default=lambda value: re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))) + "\n"
+
+
+class RunFolder:
+    """Claims a folder until it is closed or the process ends, and writes to it. Results are written as they come.
+
+    With `resume`, a folder that holds the same run is opened, and lines that were left half-written are cut.
+    """
+
+    def __init__(
+        self, path: Path, config: Mapping[str, Any], resume: bool = False, may_change: Collection[str] = ()
+    ) -> None:
+        self.path, self._resolved = path, path.resolve()
+        check_folder(path, config, resume, may_change)
+        self._lock: int | None = _claim(path)
         try:
-            (path / "trees").mkdir(parents=True)  # of two runs that race for the folder, one fails here
-        except OSError as error:
-            raise ConfigError(f"{path} cannot be made ({error.strerror}). Choose another --out.") from error
-        (path / "config.json").write_text(text + "\n", encoding="utf-8")
+            self.resumed = check_folder(path, config, resume, may_change)  # another may have come and gone meanwhile
+            versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+            replace_text(path / "config.json", _dumps({"format": FORMAT, **config, "versions": versions}))
+            (path / "trees").mkdir(exist_ok=True)
+            for file in (*path.glob("*.jsonl"), *path.glob("trees/*.jsonl")):
+                cut_unfinished_line(file)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+            _held.discard(self._resolved)
 
     def write_metrics(self, metrics: Mapping[str, float], name: str = "metrics") -> dict[str, float]:
         """Append a line, and return it as written."""
@@ -62,15 +141,36 @@ class RunFolder:
             file.writelines(map(tree_line, trees))
 
     def write_summary(self, results: Sequence[Mapping[str, Any]]) -> None:
-        partial = self.path / "summary.partial"
-        partial.write_text(json.dumps({"format": FORMAT, "results": results}, indent=2) + "\n", encoding="utf-8")
-        partial.rename(self.path / "summary.json")
+        replace_text(self.path / "summary.json", json.dumps({"format": FORMAT, "results": results}, indent=2) + "\n")
 
     def write_model(self, save: Callable[[Path], None]) -> None:
         """`model/` appears whole or not at all."""
-        partial = self.path / "model.partial"
-        save(partial)
-        partial.rename(self.path / "model")
+        replace_folder(self.path / "model", save)
+
+
+def _claim(path: Path) -> int:
+    """A POSIX lock ends with its process, even a killed one, and no child inherits it."""
+    busy = ConfigError(f"Another run is writing to {path}. Wait for it to end, stop it, or choose another --out.")
+    if path.resolve() in _held:
+        raise busy
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be made ({error.strerror}). Choose another --out.") from error
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(lock, msvcrt.LK_NBLCK, 1)
+        else:
+            os.lockf(lock, os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means a file system without locks
+            os.close(lock)
+            raise busy from None
+    _held.add(path.resolve())
+    return lock
 
 
 def _version(package: str) -> str | None:
