@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from agentgym.core.messages import Message
+from agentgym.core.messages import Message, Schema
 
 Span: TypeAlias = tuple[int, int]
 Credit: TypeAlias = float | Sequence[float]  # of one turn: for all its tokens, or for each
@@ -38,6 +38,8 @@ class Node:
     source: "Node | None" = field(default=None, repr=False)
     """The action that this one branches from midway. Its first `reused` tokens are that one's."""
     reused: int = 0
+    tools: tuple[Schema, ...] = field(default=(), repr=False)
+    """The schemas of the tools that a prompt offers. Empty in files from before they were stored."""
     length: int = field(init=False)
     """Tokens from the root through this node."""
 

@@ -1,5 +1,6 @@
 """Trees as JSON Lines: one tree a line, each node and each turn written once."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from agentgym.core.messages import Message, ToolCall
 from agentgym.core.tree import Episode, Node, Tree, Turn
 
 FORMAT = 1
+PHASES = ("warm", "train", "eval")
 
 
 def _record(value: Any, **replaced: Any) -> dict[str, Any]:
@@ -57,6 +59,7 @@ def tree_line(tree: Tree) -> str:
         "nodes": [
             _record(node, parent=nodes.get(node.parent), messages=list(map(_message_record, node.messages)))
             | _source_record(node, nodes)
+            | ({"tools": list(map(_plain, node.tools))} if node.tools else {})
             for node in nodes
             if node is not None
         ],
@@ -113,12 +116,21 @@ def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
 
     A last line that was cut short, as a live or killed run leaves it, is passed over.
     """
-    path = Path(path)
+    return (tree for file in tree_files(Path(path)) for tree in _read_file(file))
+
+
+def tree_files(path: Path) -> list[Path]:
+    """The files that `read_trees` reads."""
     folder = path / "trees" if (path / "trees").is_dir() else path
     if not path.exists() or (path.is_dir() and folder.name != "trees"):
         raise ConfigError(f"{path} is neither a file of trees nor a run folder.")
-    files = sorted(folder.glob("*.jsonl"), key=_file_order) if path.is_dir() else [path]
-    return (tree for file in files for tree in _read_file(file))
+    return sorted(folder.glob("*.jsonl"), key=_file_order) if path.is_dir() else [path]
+
+
+def phase_of(file: Path) -> str:
+    """The part of a run that wrote a file of trees: one of `PHASES`, or "" if its name does not say."""
+    step, _, phase = file.stem.partition("-")
+    return phase if step.isdigit() and phase in PHASES else ""
 
 
 def _file_order(file: Path) -> tuple[str, int]:
@@ -129,20 +141,44 @@ def _file_order(file: Path) -> tuple[str, int]:
 def _read_file(path: Path) -> Iterator[Tree]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line.decode("utf-8-sig"))
-                tree = _tree(record) if record["format"] == FORMAT else None
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                if isinstance(error, ValueError) and line.startswith(b"{") and not line.endswith((b"\n", b"\r")):
-                    return
-                raise ConfigError(
-                    f"{path}, line {number}: not a tree ({describe(error)}). Restore or remove the line."
-                ) from error
-            if tree is None:
-                raise ConfigError(
-                    f"{path}, line {number}: format {record['format']}, but this release reads {FORMAT}. "
-                    "Upgrade agentgym."
-                )
-            yield tree
+            if line.strip() and not is_cut_short(line):
+                yield read_line(line, f"{path}, line {number}")
+
+
+def is_cut_short(line: bytes) -> bool:
+    """Whether this is the start of a line of JSON whose end has not been written."""
+    if line.endswith((b"\n", b"\r")) or not line.startswith(b"{"):
+        return False
+    try:
+        json.loads(line)
+    except ValueError:
+        return True
+    return False
+
+
+def read_line(line: bytes, where: str) -> Tree:
+    try:
+        record = json.loads(line.decode("utf-8-sig"))
+        if record["format"] == FORMAT:
+            return _tree(record)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{where}: not a tree ({describe(error)}). Restore or remove the line.") from error
+    raise ConfigError(f"{where}: format {record['format']}, but this release reads {FORMAT}. Upgrade agentgym.")
+
+
+def skim_line(line: bytes, where: str) -> dict[str, Any]:
+    """A line's record without its nodes, which are nearly all of its bytes and are not parsed.
+
+    A quote inside a string is escaped, so neither marker can be part of a text. A call's arguments may look like
+    either, but they come after the first and before the last.
+    """
+    first, last = line.find(b',"nodes":['), line.rfind(b'],"turns":[')
+    if 0 < first < last:
+        with contextlib.suppress(ValueError):
+            record: dict[str, Any] = json.loads(line[:first] + line[last + 1 :])
+            if record.get("format") == FORMAT and record.keys() >= {"env", "task", "step", "episodes"}:
+                return record
+    # Another program has spaced or ordered it differently, or it is damaged.
+    record = json.loads(tree_line(read_line(line, where)))
+    del record["nodes"]
+    return record
