@@ -26,6 +26,7 @@ class Collector:
     ) -> None:
         self._make_env, self._agent, self._sampler, self._settings = make_env, agent, sampler, settings
         self._name, self._blocking, self._mixed = (env.name, env.blocking, env.mixed) if env else ("", True, False)
+        self._trees_at_once = settings.concurrency  # bounded as well as episodes, since each may hold forks
 
     async def _new_env(self) -> Env:
         if not self._blocking:
@@ -44,6 +45,11 @@ class Collector:
         """A tree names its part of a mix here, since the ids of ordinary tasks may hold a slash too."""
         return f"{self._name}/{task.partition('/')[0]}" if self._mixed else self._name
 
+    async def play(self, task: str, seed: int, step: int, slots: asyncio.Semaphore) -> Tree:
+        """One tree, from the task's own seed. Each episode in play takes a slot."""
+        runner = TaskRunner(self._new_env, self._agent, self._settings, slots, task, seed)
+        return Tree(self._env_name(task), task, tuple(await self._sampler(runner)), step, seed)
+
     async def collect(
         self, tasks: Sequence[str], *, seed: int = 0, step: int = 0, on_tree: Callable[[Tree], None] | None = None
     ) -> list[Tree]:
@@ -57,12 +63,9 @@ class Collector:
             for index, task in queue:
                 seen[task] += 1  # a task that comes twice in a step must not be played the same way twice
                 task_seed = derive_seed(seed, step, task, seen[task]) % 2**32  # the widest that all libraries take
-                runner = TaskRunner(self._new_env, self._agent, self._settings, slots, task, task_seed)
-                episodes = tuple(await self._sampler(runner))
-                trees[index] = Tree(self._env_name(task), task, episodes, step, task_seed)
+                trees[index] = await self.play(task, task_seed, step, slots)
                 if on_tree is not None:
                     on_tree(trees[index])
 
-        # Trees in progress are bounded as well as episodes, since each may hold forks.
-        await gather([work() for _ in range(min(len(tasks), self._settings.concurrency))])
+        await gather([work() for _ in range(min(len(tasks), self._trees_at_once))])
         return [trees[index] for index in range(len(tasks))]

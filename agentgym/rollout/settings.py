@@ -32,8 +32,8 @@ class WorkerSettings(Settings):
     cpus: NonNegativeFloat = 1.0
     """What each worker reserves of its node's CPUs."""
     resources: dict[str, PositiveFloat] = Field(default_factory=dict)
-    """Custom resources that each worker reserves, which keep it to the nodes that declare them."""
+    """What else each worker reserves: "GPU", "memory" in bytes, or custom resources that some nodes declare."""
     retries: NonNegativeInt = 2
-    """Further tries for a task whose worker died."""
+    """Further tries for a task whose worker died. The last has a worker to itself."""
     start_timeout: PositiveFloat = 120.0
     """Seconds to wait for the cluster to have room for the workers."""

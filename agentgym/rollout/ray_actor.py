@@ -1,0 +1,147 @@
+"""A rollout worker: the Ray actor that plays trees, and asks the driver for a model's replies."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import socket
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import cloudpickle
+import ray
+
+from agentgym.agents.agent import Completion, Request
+from agentgym.agents.model_agent import ModelAgent
+from agentgym.core.concurrency import in_thread
+from agentgym.core.errors import ConfigError, describe
+from agentgym.rollout.collector import Collector
+from agentgym.rollout.ray_parcels import Failure, Parcel, Parts, pack_tree
+
+_log = logging.getLogger("agentgym")
+
+Question: TypeAlias = tuple[int, int, Request]  # the numbers of the tree and of the request
+Answer: TypeAlias = tuple[int, Completion | Failure]
+
+
+@dataclass
+class _Loaded:
+    parts: Parts
+    slots: asyncio.Semaphore
+    sampler_state: bytes | None
+
+
+class RolloutActor:
+    """Errors are returned rather than raised, so that whatever Ray raises means that the worker is lost."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[int, _Loaded] = {}
+        self._playing: dict[int, asyncio.Task[bytes]] = {}
+        self._stopped_early: set[int] = set()
+        self._questions: asyncio.Queue[Question | None] = asyncio.Queue()
+        self._waiting: dict[int, asyncio.Future[Completion | Failure]] = {}
+        self._numbers = itertools.count()
+
+    async def name(self) -> str:
+        return f"process {os.getpid()} on {socket.gethostname()}"
+
+    async def load(self, collector: int, parcel: Parcel) -> Failure | None:
+        _allow_interrupts()
+        try:
+            parts = await in_thread(parcel.open)
+        except (Exception, SystemExit) as error:
+            problem = ConfigError(
+                f"A worker on {socket.gethostname()} cannot play this environment: {describe(error).rstrip('.')}. "
+                "Every node needs the same packages, and the same files at the same paths."
+            )
+            problem.__cause__ = error
+            return Failure(problem)
+        self._loaded[collector] = _Loaded(parts, asyncio.Semaphore(parts.settings.concurrency), _state(parts.sampler))
+        return None
+
+    async def play(self, collector: int, tree: int, task: str, seed: int, step: int) -> bytes | Failure | None:
+        """The packed tree, or None if it was stopped."""
+        if tree in self._stopped_early:
+            return None
+        playing = self._playing[tree] = asyncio.create_task(self._play(self._loaded[collector], tree, task, seed, step))
+        await asyncio.wait([playing])
+        del self._playing[tree]
+        if playing.cancelled():
+            return None
+        return Failure(error) if (error := playing.exception()) else playing.result()
+
+    async def _play(self, loaded: _Loaded, tree: int, task: str, seed: int, step: int) -> bytes:
+        parts, agent = loaded.parts, loaded.parts.agent
+        if isinstance(agent, ModelAgent):
+            agent = replace(agent, policy=_DriverPolicy(self, tree))
+        collector = Collector(parts.make_env, agent, parts.sampler, parts.settings, parts.env)
+        played = await collector.play(task, seed, step, loaded.slots)
+        if loaded.sampler_state is not None and _state(parts.sampler) != loaded.sampler_state:
+            loaded.sampler_state = None
+            _log.warning(
+                "The sampler keeps state between trees, and each worker has a copy that the others and checkpoints "
+                "never see. Keep such state in a task sampler, or set workers.count=0."
+            )
+        return pack_tree(played)
+
+    async def stop(self, tree: int) -> None:
+        if tree in self._playing:
+            self._playing[tree].cancel()
+        else:
+            self._stopped_early.add(tree)  # calls to an async actor may overtake each other
+
+    async def ask(self, tree: int, request: Request) -> Completion:
+        number = next(self._numbers)
+        self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._questions.put_nowait((tree, number, request))
+        try:
+            answer = await self._waiting[number]
+        finally:
+            del self._waiting[number]
+        if isinstance(answer, Failure):
+            raise answer.error()
+        return answer
+
+    async def questions(self) -> list[Question]:
+        """All the requests since the last call, as soon as there is one."""
+        batch = [await self._questions.get()]
+        batch += [self._questions.get_nowait() for _ in range(self._questions.qsize())]
+        return [question for question in batch if question is not None and question[1] in self._waiting]
+
+    async def answer(self, answers: list[Answer]) -> None:
+        for number, answer in answers:
+            if (waiting := self._waiting.get(number)) is not None and not waiting.done():
+                waiting.set_result(answer)
+
+    async def leave(self) -> None:
+        """Unlike a kill, this closes the environments and runs the exit handlers that clear up after sandboxes."""
+        for playing in self._playing.values():
+            playing.cancel()
+        await asyncio.gather(*self._playing.values(), return_exceptions=True)
+        self._questions.put_nowait(None)
+        ray.actor.exit_actor()
+
+
+@dataclass(frozen=True)
+class _DriverPolicy:
+    actor: RolloutActor
+    tree: int
+
+    async def generate(self, request: Request) -> Completion:
+        return await self.actor.ask(self.tree, request)
+
+
+def _allow_interrupts() -> None:
+    """Ray blocks SIGINT, and an environment's programs would inherit that. A group of our own keeps Ctrl-C away."""
+    with contextlib.suppress(AttributeError, OSError):  # Windows has neither call
+        if os.getpgrp() != os.getpid():
+            os.setpgrp()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def _state(sampler: object) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return bytes(cloudpickle.dumps(vars(sampler)))
+    return None

@@ -1,0 +1,128 @@
+"""What travels between the driver and its workers: a collector's parts, trees and errors.
+
+All go through cloudpickle itself, since Ray's own copy of it does not know which files to send by value.
+"""
+
+import contextlib
+import importlib.metadata
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from agentgym.agents.agent import Agent
+from agentgym.agents.model_agent import ModelAgent
+from agentgym.core import registry
+from agentgym.core.env import Env
+from agentgym.core.errors import AgentGymError, ConfigError, ForkError, InfrastructureError, describe
+from agentgym.core.seeds import derive_seed
+from agentgym.core.tasks import Tasks
+from agentgym.core.tree import Tree
+from agentgym.rollout.samplers import Sampler
+from agentgym.rollout.settings import RolloutSettings
+from agentgym.rollout.survey import Survey, survey
+
+_DATA_VARIABLES = ("AGENTGYM_DATA", "ALFWORLD_DATA")
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A collector's parts on a worker. A model agent has no policy yet."""
+
+    make_env: Callable[[], Env]
+    agent: Agent
+    sampler: Sampler
+    settings: RolloutSettings
+    env: Survey | None
+
+
+class Parcel:
+    """A collector's parts, with as much of the driver's surroundings as they need to work elsewhere."""
+
+    def __init__(self, parts: Parts) -> None:
+        agent: Any = parts.agent
+        self._parts = [
+            _pack("environment", parts.make_env),
+            _pack("agent", replace(agent, policy=None) if isinstance(agent, ModelAgent) else agent),  # type: ignore[arg-type]
+            _pack("sampler", parts.sampler),
+        ]
+        self._settings, self._env = parts.settings, parts.env and replace(parts.env, tasks=Tasks(()))
+        self._tasks = parts.env and _fingerprint(parts.env.tasks)
+        self._version, self._folder, self._path = importlib.metadata.version("agentgym"), Path.cwd(), list(sys.path)
+        self._variables = {name: os.environ[name] for name in _DATA_VARIABLES if name in os.environ}
+        self._registered: dict[str, bytes] = {}  # a mix looks its parts up by id whenever it is made
+        for id, entry in registry._entries.items():
+            if entry.file is None or not entry.file.is_relative_to(_PACKAGE):
+                with contextlib.suppress(Exception):  # if the run needs it, the worker will say that it is missing
+                    self._registered[id] = cloudpickle.dumps(entry)
+
+    def open(self) -> Parts:
+        """Unpack on a worker, and make the environment once, so that what the node lacks shows at the start."""
+        if (version := importlib.metadata.version("agentgym")) != self._version:
+            raise ConfigError(f"It has agentgym {version}, and the driver has {self._version}.")
+        with contextlib.suppress(OSError):  # without that folder, a path that needs it fails below by name
+            os.chdir(self._folder)
+        sys.path += [folder for folder in self._path if folder not in sys.path]
+        for name, value in self._variables.items():
+            os.environ.setdefault(name, value)
+        for id, entry in self._registered.items():
+            with contextlib.suppress(Exception):
+                registry._entries[id] = pickle.loads(entry)
+        make_env, agent, sampler = map(pickle.loads, self._parts)
+        found = survey(make_env, sampler)
+        if self._tasks and (tasks := _fingerprint(found.tasks)) != self._tasks:
+            raise ConfigError(f"Its {tasks[0]} tasks of {found.name} differ from the driver's {self._tasks[0]}.")
+        return Parts(make_env, agent, sampler, self._settings, self._env)
+
+
+def _pack(what: str, value: object) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise ConfigError(
+            f"The {what} cannot be sent to the workers: {describe(error)}. Open connections and locks when they are "
+            "used, move the code to a module that every node can import, or set workers.count=0."
+        ) from error
+
+
+def _fingerprint(tasks: Tasks) -> tuple[int, int]:
+    return len(tasks), sum(derive_seed(task.id, task.prompt) for task in tasks)
+
+
+def pack_tree(tree: Tree) -> bytes:
+    """Parents go first, or pickle would recurse once for each node of the longest path."""
+    return bytes(cloudpickle.dumps((tree.nodes(), tree)))
+
+
+def unpack_tree(packed: bytes) -> Tree:
+    tree: Tree = pickle.loads(packed)[1]
+    return tree
+
+
+class WorkerLost(InfrastructureError):
+    """A worker died, or can no longer be reached."""
+
+
+class Failure:
+    """An error on its way to another process. One that does not survive pickling keeps its words and its effect."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._kind = next((kind for kind in (ConfigError, ForkError) if isinstance(error, kind)), InfrastructureError)
+        self._words, self._traceback, self._pickled = describe(error), "".join(traceback.format_exception(error)), b""
+        with contextlib.suppress(Exception):
+            self._pickled = cloudpickle.dumps(error)
+
+    def error(self) -> Exception:
+        error: Exception = self._kind(self._words)
+        with contextlib.suppress(Exception):
+            if isinstance(same := pickle.loads(self._pickled), Exception) and describe(same) == self._words:
+                error = same
+        error.__cause__ = AgentGymError(f"In another process:\n{self._traceback}")
+        return error

@@ -1,0 +1,221 @@
+"""The driver's end of the workers: it hands them trees, answers for the policy, and replaces those that die."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from agentgym.agents.agent import Completion, Policy, Request
+from agentgym.core.concurrency import finish_anyway, gather, in_thread
+from agentgym.core.errors import ConfigError, InfrastructureError
+from agentgym.core.tree import Tree
+from agentgym.rollout.ray_actor import Answer, RolloutActor
+from agentgym.rollout.ray_cluster import placement, shortage
+from agentgym.rollout.ray_parcels import Failure, Parcel, WorkerLost, unpack_tree
+from agentgym.rollout.settings import WorkerSettings
+
+_log = logging.getLogger("agentgym")
+_CALLS_AT_ONCE = 2**20  # no limit of Ray's, under which trees could crowd out the answers that they wait for
+_RESTART_SECONDS = 1.0
+
+
+class Worker:
+    """One process. Once lost it stays lost, so a late answer can never reach a worker that did not ask."""
+
+    def __init__(self, actor: Any) -> None:
+        self.actor, self.name = actor, "not yet started"
+        self.trees, self.reserved, self.lost = 0, False, False
+        self._loading: dict[int, Any] = {}
+        self._policies: dict[int, tuple[Policy, set[asyncio.Task[None]]]] = {}
+        self._answers: list[Answer] = []
+        self._numbers = itertools.count()
+
+    async def result(self, call: Any) -> Any:
+        try:
+            # Not `await call`: Ray logs an error for each result that comes after its wait was cancelled.
+            result = await asyncio.shield(_future(call))
+        except RayError as error:
+            self.kill()
+            raise WorkerLost(str(error).strip().splitlines()[-1]) from error
+        if isinstance(result, Failure):
+            raise result.error()
+        return result
+
+    def kill(self) -> None:
+        """One that is merely out of reach must not go on beside its replacement."""
+        if not self.lost:
+            self.lost = True
+            ray.kill(self.actor)
+
+    async def load(self, collector: int, parcel: Any) -> None:
+        if collector not in self._loading:
+            self._loading[collector] = self.actor.load.remote(collector, parcel)
+        await self.result(self._loading[collector])
+
+    async def play(self, collector: int, policy: Policy | None, task: str, seed: int, step: int) -> Tree:
+        number = next(self._numbers)
+        generating: set[asyncio.Task[None]] = set()
+        if policy is not None:
+            self._policies[number] = policy, generating
+        playing = self.actor.play.remote(collector, number, task, seed, step)
+        try:
+            if (packed := await self.result(playing)) is None:
+                raise InfrastructureError(f"Task {task} was cancelled on its worker.")
+            return unpack_tree(packed)
+        except asyncio.CancelledError:
+            self.actor.stop.remote(number)
+            with contextlib.suppress(Exception):
+                await finish_anyway(self.result(playing))
+            raise
+        finally:
+            # The policy must be at rest when a collection ends, since the weights change next.
+            self._policies.pop(number, None)
+            if generating:
+                for reply in generating:
+                    reply.cancel()
+                await finish_anyway(asyncio.wait(generating.copy()))
+
+    async def relay(self) -> None:
+        """Serve the worker's requests until it is lost. The driver is no actor, so it has to come and fetch them."""
+        while True:
+            for tree, number, request in await self.result(self.actor.questions.remote()):
+                if tree in self._policies:
+                    policy, generating = self._policies[tree]
+                    generating.add(reply := asyncio.create_task(self._generate(policy, number, request)))
+                    reply.add_done_callback(generating.discard)
+
+    async def _generate(self, policy: Policy, number: int, request: Request) -> None:
+        answer: Completion | Failure
+        try:
+            answer = await policy.generate(request)
+        except Exception as error:
+            answer = Failure(error)
+        if not self._answers:
+            asyncio.get_running_loop().call_soon(self._send_answers)
+        self._answers.append((number, answer))
+
+    def _send_answers(self) -> None:
+        answers, self._answers = self._answers, []
+        if not self.lost:
+            self.actor.answer.remote(answers)
+
+    async def leave(self) -> None:
+        try:
+            with contextlib.suppress(WorkerLost):
+                await finish_anyway(self.result(self.actor.leave.remote()))
+        finally:
+            self.kill()
+
+
+def _future(call: Any) -> asyncio.Future[Any]:
+    future = asyncio.wrap_future(call.future())
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read it
+    return future
+
+
+class Pool:
+    """Ray places the workers. Its own restarts would run a lost worker's trees together again, and lose them again."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._actors: Any = ray.remote(RolloutActor).options(max_concurrency=_CALLS_AT_ONCE, **placement(settings))
+        self._workers: list[Worker] = []
+        self._keepers: list[asyncio.Task[None]] = []
+        self._parcels: list[Any] = []
+        self._queue, self._changed = asyncio.Lock(), asyncio.Event()
+        self._start_problem = ""
+
+    @property
+    def _live(self) -> list[Worker]:
+        return [worker for worker in self._workers if not worker.lost]
+
+    async def start(self) -> None:
+        settings = self._settings
+        self._keepers = [asyncio.create_task(self._keep_one()) for _ in range(settings.count)]
+        await self._until(lambda: len(self._live) == settings.count or self._start_problem, settings.start_timeout)
+        if self._start_problem:
+            raise ConfigError(f"A worker could not start: {self._start_problem} Install agentgym on every node.")
+        if len(self._live) < settings.count:
+            raise ConfigError(
+                f"{len(self._live)} of {settings.count} workers started within {settings.start_timeout:g} s. "
+                f"{await in_thread(shortage, settings)} Add nodes, lower workers.count, workers.cpus or "
+                "workers.resources, or raise workers.start_timeout."
+            )
+
+    async def close(self) -> None:
+        workers = self._live
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await gather([worker.leave() for worker in workers])
+
+    async def add(self, parcel: Parcel) -> int:
+        """Load a collector on every worker, and return its number."""
+
+        async def load(worker: Worker) -> None:
+            try:
+                await worker.load(number, self._parcels[number])
+            except WorkerLost as error:
+                raise InfrastructureError(f"A worker ({worker.name}) died making the environment: {error}") from error
+
+        number = len(self._parcels)
+        self._parcels.append(ray.put(parcel))
+        await gather([load(worker) for worker in self._live])
+        return number
+
+    @contextlib.asynccontextmanager
+    async def worker(self, collector: int, most: int, alone: bool) -> AsyncIterator[Worker]:
+        """The least busy worker, once it has fewer than `most` trees, or none. First come, first served."""
+
+        def free() -> list[Worker]:
+            return [worker for worker in self._live if not worker.reserved and worker.trees < (1 if alone else most)]
+
+        async with self._queue:
+            while not free():
+                await self._until(lambda: free() or not self._live, None)
+                if not await self._until(lambda: self._live, self._settings.start_timeout):
+                    raise InfrastructureError(
+                        f"Every worker was lost, and none started within {self._settings.start_timeout:g} s. "
+                        f"{self._start_problem or await in_thread(shortage, self._settings)} "
+                        "Bring the nodes back, or raise workers.start_timeout."
+                    )
+            worker = min(free(), key=lambda worker: worker.trees)
+            worker.trees, worker.reserved = worker.trees + 1, alone
+        try:
+            await worker.load(collector, self._parcels[collector])
+            yield worker
+        finally:
+            worker.trees, worker.reserved = worker.trees - 1, False
+            self._changed.set()
+
+    async def _until(self, condition: Callable[[], object], seconds: float | None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    self._changed.clear()
+                    await self._changed.wait()
+        return bool(condition())
+
+    async def _keep_one(self) -> None:
+        while True:
+            worker, started = Worker(self._actors.remote()), False
+            try:
+                worker.name = await worker.result(worker.actor.name.remote())
+                self._workers, self._start_problem, started = [*self._live, worker], "", True
+                self._changed.set()
+                await worker.relay()
+            except WorkerLost as error:
+                self._changed.set()
+                if started:
+                    _log.warning("A worker (%s) was lost, and will be replaced.", worker.name)
+                else:
+                    self._start_problem = str(error)
+                    await asyncio.sleep(_RESTART_SECONDS)
+            finally:
+                if not started:
+                    worker.kill()
