@@ -1,0 +1,96 @@
+"""The page as one piece of HTML: empty for the server to fill, or with the runs inside it."""
+
+import base64
+import hashlib
+import itertools
+import json
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from agentgym.core.errors import ConfigError
+from agentgym.viewer.runs import Run
+
+MAX_SAVED_BYTES = 50_000_000
+_SCRIPTS = ("dom", "source", "curves", "episodes", "layout", "tree", "transcript", "app")
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Saved:
+    html: bytes
+    trees: int
+    of: int
+
+
+def _static(name: str) -> str:
+    return resources.files("agentgym.viewer").joinpath("static", name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def page(data: str = "") -> bytes:
+    """Its policy lets only the page's own script run, and lets it reach nothing but the server that sent it."""
+    style = _static("page.css")
+    script = '"use strict";\n' + "\n".join(_static(f"{name}.js") for name in _SCRIPTS)
+    policy = (
+        f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:; "
+        f"base-uri 'none'; form-action 'none'{'' if data else '; connect-src ' + repr('self')}"
+    )
+    return _static("page.html").format(policy=policy, style=style, data=data, script=script).encode()
+
+
+def _json(value: Any) -> str:
+    """ASCII without "<", so that no text can end the element that holds it."""
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _element(name: str, text: str) -> str:
+    return f'<script type="application/json" id="{name}">{text}</script>\n'
+
+
+def saved_page(runs: Sequence[Run], max_bytes: int = MAX_SAVED_BYTES) -> Saved:
+    """Every curve, and as many trees as fit. Each is an element of its own, which is parsed when it is opened."""
+    held = [_everything(run) for run in runs]
+    entries = [list(run.episodes.entries) for run in runs]
+    room = max_bytes - len(page(_element("saved", _json({"format": _FORMAT, "runs": held}))))
+    if room < 0:
+        raise ConfigError(f"The curves alone exceed a saved page's {max_bytes / 1e6:g} MB. Save fewer runs at a time.")
+    elements = []
+    for number, index in _fair_order(list(map(len, entries))):
+        entry, items = entries[number][index], held[number]["episodes"]["items"]
+        if entry.length > room:
+            continue
+        try:
+            tree = runs[number].tree(entry)
+        except ConfigError as error:
+            tree = {"problem": str(error)}
+        element = _element(f"tree-{number}-{len(items)}", _json(tree))
+        if tree is not None and (cost := len(element) + len(_json(entry.summary)) + 1) <= room:
+            room -= cost
+            items.append(entry.summary)
+            elements.append(element)
+    index_element = _element("saved", _json({"format": _FORMAT, "runs": held}))
+    return Saved(page("".join([index_element, *elements])), len(elements), sum(map(len, entries)))
+
+
+def _everything(run: Run) -> dict[str, Any]:
+    while not (metrics := run.metrics_since())["whole"]:
+        pass
+    while not (episodes := run.episodes_since())["whole"]:
+        pass
+    return {
+        "about": run.about(),
+        "metrics": metrics,
+        "episodes": episodes | {"items": [], "of": len(episodes["items"])},
+    }
+
+
+def _fair_order(counts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The runs in turn, and each one's trees at random, so that wherever this is cut the sample favours no step."""
+    orders = [[(run, i) for i in random.Random(0).sample(range(count), count)] for run, count in enumerate(counts)]
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*orders)))

@@ -1,0 +1,176 @@
+"""Finds run folders, and answers the page's questions about each."""
+
+import json
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from agentgym.core.errors import ConfigError
+from agentgym.core.run_folder import FORMAT
+from agentgym.core.tree_files import phase_of, read_line, skim_line, tree_files
+from agentgym.viewer.feed import Entry, Feed
+from agentgym.viewer.tokens import Speller
+from agentgym.viewer.tree_data import finite, tree_data
+
+_SECONDS_A_REQUEST = 1.0
+"""A run too large to list in this time is sent in parts, so that the page is of use meanwhile."""
+_LISTED_ERROR_CHARS = 200
+
+
+class Run:
+    """A training run, an evaluation, or one file of trees."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self.name = path, name
+        self.episodes, self.metrics = Feed(_tree_summary), Feed(_metrics_line)
+        self._lock = threading.Lock()
+        self._speller = Speller(self._tokenizer_sources)
+
+    def _json(self, name: str) -> dict[str, Any]:
+        """The page does without a file that is missing or half-written."""
+        try:
+            return _table(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError):
+            return {}
+
+    def _settings(self) -> tuple[str, dict[str, Any], str]:
+        """The kind of run, its settings, and its model or agent."""
+        config = self._json("config.json")
+        kind = "training" if "recipe" in config else "evaluation" if "evaluation" in config else "trees"
+        settings = _table(config.get("recipe") or config.get("evaluation"))
+        return kind, settings, _named(settings.get("model")) or _named(settings.get("agent"))
+
+    def _tokenizer_sources(self) -> list[str]:
+        return [str(self.path / "model"), self._settings()[2]]
+
+    def about(self) -> dict[str, Any]:
+        """No setting but these is shown, since a saved page is shared and settings hold paths and addresses."""
+        kind, settings, model = self._settings()
+        results = self._json("summary.json").get("results")
+        return {
+            "name": self.name,
+            "kind": kind,
+            "model": "" if "://" in model or " at 0x" in model else Path(model).name,
+            "methods": [name for key in ("advantage", "sampler") if (name := _named(settings.get(key)))],
+            "results": finite(results) if isinstance(results, list) else [],
+        }
+
+    def metrics_since(self, epoch: str = "", have: int = 0) -> dict[str, Any]:
+        files = [self.path / "warm_start.jsonl", self.path / "metrics.jsonl"] if self.path.is_dir() else []
+        return self._since(self.metrics, lambda: files, epoch, have)
+
+    def episodes_since(self, epoch: str = "", have: int = 0) -> dict[str, Any]:
+        return self._since(self.episodes, self._tree_files, epoch, have)
+
+    def _tree_files(self) -> list[Path]:
+        try:
+            return tree_files(self.path)[::-1]  # the latest step is the one that people look at first
+        except ConfigError:  # removed, or not begun
+            return []
+
+    def _since(self, feed: Feed, files: Callable[[], Iterable[Path]], epoch: str, have: int) -> dict[str, Any]:
+        with self._lock:
+            whole = feed.refresh(files(), _SECONDS_A_REQUEST)
+            start = have if epoch == feed.epoch and 0 <= have <= len(feed.entries) else 0
+            items = [entry.summary for entry in feed.entries[start:]]
+            return {"epoch": feed.epoch, "start": start, "items": items, "whole": whole, "problems": feed.problems}
+
+    def entry(self, epoch: str, index: int) -> Entry | None:
+        with self._lock:
+            entries = self.episodes.entries
+            return entries[index] if epoch == self.episodes.epoch and 0 <= index < len(entries) else None
+
+    def tree(self, entry: Entry) -> dict[str, Any] | None:
+        """None if the run has rewritten the line since it was listed."""
+        line = entry.read()
+        return None if line is None else tree_data(read_line(line, entry.where), self._speller)
+
+
+class Runs:
+    """The runs under some paths. One that appears later in a folder of runs is found too."""
+
+    def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        if not paths:
+            raise ConfigError("Name a run folder, or a folder of runs such as runs/.")
+        self._paths = [Path(os.path.normpath(Path(path).expanduser().absolute())) for path in paths]
+        self._known: dict[Path, Run] = {}
+        self._lock = threading.Lock()
+        for given, path in zip(paths, self._paths, strict=True):
+            if not path.exists():
+                raise ConfigError(f"{given} does not exist. Name a run folder, or a folder of runs such as runs/.")
+            if not _runs_in(path):
+                raise ConfigError(
+                    f"{given} holds no run. Name a folder that `agentgym train` or `agentgym eval` wrote, the "
+                    "folder above it, or a .jsonl file of trees."
+                )
+
+    def all(self) -> list[Run]:
+        found = list(dict.fromkeys(run for path in self._paths for run in _runs_in(path)))
+        with self._lock:
+            for path in found:
+                if path not in self._known:
+                    self._known[path] = Run(path, _short_name(path, [*found, *self._known]))
+            return [self._known[path] for path in found]
+
+    def named(self, name: str) -> Run | None:
+        with self._lock:
+            known = next((run for run in self._known.values() if run.name == name), None)
+        return known or next((run for run in self.all() if run.name == name), None)
+
+
+def _runs_in(path: Path) -> list[Path]:
+    def is_run(folder: Path) -> bool:
+        try:
+            return (folder / "trees").is_dir() or (folder / "metrics.jsonl").is_file()
+        except OSError:  # someone else's, in a shared folder of runs
+            return False
+
+    if is_run(path) or (path.is_file() and path.suffix == ".jsonl"):
+        return [path]
+    if path.name == "trees" and is_run(path.parent):
+        return [path.parent]
+    return sorted(filter(is_run, path.glob("*")))
+
+
+def _short_name(path: Path, others: Sequence[Path]) -> str:
+    """As many of the path's last parts as tell it from the others."""
+    for count in range(1, len(path.parts)):
+        if not any(other != path and other.parts[-count:] == path.parts[-count:] for other in others):
+            return "/".join(path.parts[-count:])
+    return path.as_posix()
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _named(setting: Any) -> str:
+    name = setting.get("name") if isinstance(setting, dict) else setting
+    return name if isinstance(name, str) else ""
+
+
+def _metrics_line(line: bytes, file: Path, where: str) -> dict[str, float]:
+    record = json.loads(line)
+    if (version := record.pop("format", FORMAT)) != FORMAT:
+        raise ConfigError(f"{where}: format {version}, but this release reads {FORMAT}. Upgrade agentgym.")
+    step, prefix = int(record.pop("step")), "warm_start/" if file.stem == "warm_start" else ""
+    numbers = {name: value for name, value in record.items() if isinstance(value, int | float) and math.isfinite(value)}
+    return {"step": step} | {prefix + name: float(value) for name, value in numbers.items()}
+
+
+def _tree_summary(line: bytes, file: Path, where: str) -> dict[str, Any]:
+    record = skim_line(line, where)
+    turn_rewards = [sum(turn["rewards"].values()) for turn in record["turns"]]
+
+    def row(episode: Mapping[str, Any]) -> list[Any]:
+        turns, error = episode["turns"], episode["error"]
+        reward = sum(episode["outcome_rewards"].values()) + sum(turn_rewards[turn] for turn in turns)
+        outcome = "error" if error is not None else "success" if episode["success"] else "failure"
+        listed = None if error is None else error[:_LISTED_ERROR_CHARS]
+        return [outcome, finite(reward) if error is None else None, len(turns), episode["ending"], listed]
+
+    about = {"env": str(record["env"]), "task": str(record["task"]), "step": int(record["step"])}
+    return about | {"phase": phase_of(file), "episodes": list(map(row, record["episodes"]))}

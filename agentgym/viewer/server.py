@@ -1,0 +1,112 @@
+"""Serves the page and its data. It only reads, and no request names a file."""
+
+import json
+import socketserver
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler
+from typing import Any, Self
+from urllib.parse import parse_qs, parse_qsl, quote, urlsplit
+
+from agentgym.core.access import Access
+from agentgym.core.errors import ConfigError
+from agentgym.viewer.page import page, saved_page
+from agentgym.viewer.runs import Runs
+
+_HTML, _JSON, _TEXT = "text/html; charset=utf-8", "application/json", "text/plain; charset=utf-8"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+    "Referrer-Policy": "no-referrer",
+}
+
+
+class Viewer:
+    """A running viewer. Open `url`, and `close` it or leave its `with` block when done."""
+
+    def __init__(self, runs: Runs, access: Access, port: int) -> None:
+        self._server = _Server(runs, access, port)
+        self.url = f"{access.url(self._server.socket.getsockname()[1])}/"
+        if access.token is not None:
+            self.url += f"?token={quote(access.token, safe='')}"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), name="agentgym-viewer", daemon=True).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, runs: Runs, access: Access, port: int) -> None:
+        self.runs, self.access = runs, access
+        self.socket = access.listen(port)
+        socketserver.BaseServer.__init__(self, self.socket.getsockname(), _Handler)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # a closed tab
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 60
+
+    def do_GET(self) -> None:
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        if refusal := self.server.access.refusal(headers, query.get("token")):
+            hint = " In a browser, open the whole address that the command printed." if refusal.status == 401 else ""
+            self._send(refusal.status, refusal.message + hint)
+            return
+        try:
+            self._answer(url.path, query)
+        except ConfigError as error:
+            self._send(422, str(error))
+
+    def _answer(self, path: str, query: dict[str, str]) -> None:
+        runs, epoch, number = self.server.runs, query.get("epoch", ""), query.get("n", "0")
+        if path == "/":
+            self._send(200, page(), _HTML)
+        elif path == "/saved.html":
+            names = parse_qs(urlsplit(self.path).query).get("run")
+            self._send(200, saved_page([run for run in runs.all() if not names or run.name in names]).html, _HTML)
+        elif path == "/api/runs":
+            self._send_json([run.about() for run in runs.all()])
+        elif path not in ("/api/metrics", "/api/episodes", "/api/tree") or not (
+            run := runs.named(query.get("run", ""))
+        ):
+            self._send(404, "There is no such page or run.")
+        elif not (number.isascii() and number.isdigit() and len(number) < 18):
+            self._send(400, "n must be a whole number.")
+        elif path == "/api/metrics":
+            self._send_json(run.metrics_since(epoch, int(number)))
+        elif path == "/api/episodes":
+            self._send_json(run.episodes_since(epoch, int(number)))
+        elif (entry := run.entry(epoch, int(number))) and (tree := run.tree(entry)):
+            self._send_json(tree)
+        else:
+            self._send(410, "The run has written this step again since it was listed.")
+
+    def _send_json(self, value: Any) -> None:
+        self._send(200, json.dumps(value, separators=(",", ":")), _JSON)
+
+    def _send(self, status: int, body: str | bytes, kind: str = _TEXT) -> None:
+        data = body.encode(errors="backslashreplace") if isinstance(body, str) else body
+        self.send_response(status)
+        for name, value in {"Content-Type": kind, "Content-Length": str(len(data)), **_HEADERS}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Silent: the page asks every few seconds, and an address may hold the token."""

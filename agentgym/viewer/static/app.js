@@ -1,0 +1,182 @@
+// The page's state: which runs are overlaid, which is listed, and which path of which tree is open.
+
+const POLL_MILLISECONDS = 2000;
+const TICKED_AT_FIRST = 8;
+const runs = new Map();
+const list = new EpisodeList(choose);
+const address = new URLSearchParams(location.hash.slice(1));
+let listed = null, open = null, wanted = address.get("episode"), wake = () => {}, pendingFilters = null;
+
+const ticked = () => [...runs.values()].filter((run) => run.ticked);
+const overview = () => drawOverview(ticked(), pickStep);
+
+function pickStep(candidates, metric, step) {
+  const phase = metric.startsWith("eval/") ? "eval" : metric.startsWith("warm_start/") ? "warm" : "train";
+  const filters = { phase, step: phase === "warm" ? "" : step };
+  if (candidates.includes(listed)) list.setFilters(filters);
+  else listRun(candidates[0], filters);
+}
+
+function listRun(run, filters = null) {
+  if (listed) wanted = null;
+  [listed, pendingFilters] = [run, filters];
+  $("run").value = run.name;
+  document.title = `${run.name} · agentgym`;
+  for (const id of FILTERS) $(id).value = "";
+  closeTree("");
+  showEpisodes();
+  wake();
+}
+
+function showEpisodes() {
+  list.load(listed.episodes);
+  if (pendingFilters && listed.episodes.whole) {
+    list.setFilters(pendingFilters);
+    pendingFilters = null;
+  }
+  const row = wanted && list.all.find((row) => keyOf(row) === wanted);
+  if (row) choose(row, { reveal: !open });
+  else if (wanted && !listed.episodes.whole) return;
+  else if (list.shown.length) choose(list.shown[0]);
+  else closeTree("Nothing to show yet.");
+}
+
+function closeTree(message) {
+  open = null;
+  put($("tree"), empty(message));
+  for (const id of ["tree-title", "legend", "verdict", "transcript", "token-legend"]) put($(id));
+}
+
+async function choose(row, { reveal = true, draft = null } = {}) {
+  const { name, episodes: { epoch } } = listed, { tree } = row, id = JSON.stringify([name, epoch, tree.place]);
+  wanted = keyOf(row);
+  list.mark(row, reveal);
+  if (open?.id === id && open.episode === row.index && !reveal) return; // the list has only grown
+  if (open?.id !== id) {
+    const stale = () => listed.name !== name || wanted !== keyOf(row);
+    try {
+      const layout = layOut(await source.tree(name, epoch, tree.place));
+      if (stale()) return;
+      open = { id, layout };
+    } catch (error) {
+      if (!stale()) closeTree(error.message);
+      return;
+    }
+    $("tree").scrollTo(0, 0);
+  }
+  open.episode = row.index;
+  open.tip = draft ?? open.layout.leaves.find((leaf) => leaf.episode === row.index).box;
+  const title = [tree.env, `task ${tree.task}`, `step ${tree.step}`, counted(tree.episodes.length, "episode")];
+  put($("tree-title"), ($("tree-title").title = title.join(" · ")));
+  drawTranscript(open.layout, open.tip, open.episode);
+  $("transcript").scrollTop = 0;
+  redrawTree();
+  location.replace(`#${new URLSearchParams({ run: name, episode: wanted })}`);
+}
+
+function redrawTree() {
+  if (open?.tip) drawTree(open.layout, open.tip, open.episode, pickBox);
+}
+
+// A click on a shared turn keeps the episode if that passes through it.
+function pickBox(box, episode) {
+  const index = episode ?? (box.episodes.includes(open.episode) ? open.episode : box.episodes[0]);
+  const row = list.all.find((row) => row.tree === list.chosen.tree && row.index === index);
+  const draft = box.draft ? box : !box.ends.length && box.children.every((child) => child.draft) ? box.children[0] : null;
+  choose(row, { draft });
+  if (episode === undefined && box.block) $("transcript").scrollTop = box.block.offsetTop + 1;
+}
+
+function showRuns(found) {
+  const names = found.map((about) => about.name);
+  for (const name of runs.keys()) if (!names.includes(name)) runs.delete(name);
+  for (const about of found) {
+    const { name } = about, used = new Set([...runs.values()].map((run) => run.place));
+    if (!runs.has(name)) {
+      const place = Array.from({ length: used.size + 1 }).findIndex((_, place) => !used.has(place));
+      const feeds = { metrics: new Feed("metrics", name), episodes: new Feed("episodes", name), series: new Map() };
+      runs.set(name, { ...feeds, place, ticked: listed !== null || names.indexOf(name) >= names.length - TICKED_AT_FIRST });
+    }
+    Object.assign(runs.get(name), about);
+  }
+  put($("runs"), [...runs.values()].map((run) => {
+    const box = html("input", { type: "checkbox", style: { accentColor: runColour(run) } });
+    box.checked = run.ticked;
+    box.onchange = () => ((run.ticked = box.checked), overview(), wake());
+    const detail = html("span", { class: "muted" }, runs.size <= 3 && run.model);
+    return html("label", { title: [run.kind, run.model, ...run.methods].filter(Boolean).join(" · ") }, box, run.name, detail);
+  }));
+  put($("run"), names.map((name) => new Option(name, name)));
+  if (runs.get(listed?.name) === listed) $("run").value = listed.name;
+  else if (runs.size) listRun(runs.get(address.get("run")) ?? ticked()[0] ?? runs.get(names[0]));
+}
+
+function showProblems() {
+  const feeds = [...ticked().map((run) => run.metrics), ...(listed ? [listed.episodes] : [])];
+  const problems = feeds.flatMap((feed) => feed.problems.map((problem) => `${feed.run}: ${problem}`));
+  const { of, items } = listed?.episodes ?? {};
+  if (of > items?.length) problems.push(`To stay small, this file holds a random ${items.length} of ${listed.name}'s ${counted(of, "tree")}. The curves are whole.`);
+  if ($("problems").textContent !== problems.join("\n")) put($("problems"), problems.join("\n"));
+  $("problems").hidden = !problems.length;
+}
+
+let described = "";
+
+// True if the server has more to send at once.
+async function refresh() {
+  const found = await source.runs(), differ = JSON.stringify(found) !== described;
+  described = JSON.stringify(found);
+  if (differ) showRuns(found);
+  const run = listed, overlaid = ticked();
+  async function updateCurves() {
+    const changed = await Promise.all(overlaid.map((run) => run.metrics.update()));
+    overlaid.forEach((run, index) => changed[index] && (run.series = seriesOf(run.metrics.items)));
+    if (differ || changed.includes(true)) overview();
+  }
+  await updateCurves();
+  if (run && (await run.episodes.update()) && run === listed) showEpisodes();
+  showProblems();
+  const waiting = [...ticked().map((run) => run.metrics), ...(listed ? [listed.episodes] : [])];
+  return waiting.some((feed) => !feed.whole);
+}
+
+async function follow() {
+  for (;;) {
+    let more = false;
+    try {
+      more = await refresh();
+      put($("status"), !source.live ? "Saved copy" : more ? "Reading…" : "Following the files");
+    } catch (error) {
+      put($("status"), html("span", { class: "failure" }, error instanceof TypeError ? "The viewer's server does not answer" : error.message));
+    }
+    if (more) continue;
+    await new Promise((resolve) => {
+      wake = resolve;
+      if (source.live && !document.hidden) setTimeout(resolve, POLL_MILLISECONDS);
+    });
+  }
+}
+
+async function save() {
+  const button = $("save"), label = button.textContent, names = new Set([...ticked(), listed].map((run) => run.name));
+  Object.assign(button, { disabled: true, textContent: "Saving…" });
+  try {
+    const href = URL.createObjectURL(await source.page([...names]));
+    html("a", { href, download: `${names.size === 1 ? listed.name : "runs"}.html` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  } catch (error) {
+    alert(`The page was not saved. ${error.message}`);
+  }
+  Object.assign(button, { disabled: false, textContent: label });
+}
+
+$("save").hidden = !source.live;
+$("save").onclick = save;
+$("run").onchange = () => listRun(runs.get($("run").value));
+$("raw").onchange = () => open?.tip && drawTranscript(open.layout, open.tip, open.episode);
+$("overview").ontoggle = overview;
+for (const id of ["metric-search", "all-metrics", "smoothing"]) $(id).oninput = overview;
+addEventListener("resize", overview);
+document.addEventListener("visibilitychange", () => wake());
+new ResizeObserver(redrawTree).observe($("tree"));
+follow();

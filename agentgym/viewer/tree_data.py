@@ -1,0 +1,77 @@
+"""One tree in the form that the page draws."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from agentgym.agents.compact_calls import write_call
+from agentgym.core.messages import Message
+from agentgym.core.tree import Episode, Node, Tree, Turn
+from agentgym.viewer.tokens import Speller
+
+
+def finite(value: Any) -> Any:
+    """With None for NaN and the infinities, which a browser refuses as JSON."""
+    if isinstance(value, Mapping):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def tree_data(tree: Tree, speller: Speller) -> dict[str, Any]:
+    nodes = tree.nodes()
+    places: dict[Node | None, int] = {node: place for place, node in enumerate(nodes)}
+    turns = list(dict.fromkeys(turn for episode in tree.episodes for turn in episode.turns + episode.drafts))
+    turn_places = {turn: place for place, turn in enumerate(turns)}
+    spelling = any(node.tokens for node in nodes) and speller.load()
+
+    def node_data(node: Node) -> dict[str, Any]:
+        data = {
+            "parent": places.get(node.parent),
+            "kind": node.kind,
+            "messages": list(map(_message, node.messages)),
+            "text": node.text,
+            "count": len(node.tokens),
+            "tools": node.tools,
+        }
+        if node.kind != "action":
+            return data
+        return data | {
+            "ids": node.tokens,
+            "pieces": speller.pieces(node) if spelling else None,
+            "logprobs": [round(logprob, 5) for logprob in node.logprobs],
+            "version": node.version,
+            "stop": node.stop_reason,
+            "source": places.get(node.source),
+            "reused": node.reused,
+        }
+
+    def turn_data(turn: Turn) -> dict[str, Any]:
+        linked = {"action": places[turn.action], "observation": places.get(turn.observation)}
+        return linked | {"rewards": turn.rewards, "seconds": [turn.policy_seconds, turn.env_seconds]}
+
+    def episode_data(episode: Episode) -> dict[str, Any]:
+        named = ("outcome_rewards", "success", "ending", "error", "retries", "advantages", "guided")
+        rewards = [*episode.outcome_rewards.values(), *(r for turn in episode.turns for r in turn.rewards.values())]
+        return {name: getattr(episode, name) for name in named} | {
+            "prompt": places.get(episode.prompt),
+            "turns": [turn_places[turn] for turn in episode.turns],
+            "drafts": [turn_places[turn] for turn in episode.drafts],
+            "reward": sum(rewards),  # `Episode.reward` raises where infinities of both signs meet
+        }
+
+    data: dict[str, Any] = finite(
+        {
+            "nodes": list(map(node_data, nodes)),
+            "turns": list(map(turn_data, turns)),
+            "episodes": list(map(episode_data, tree.episodes)),
+        }
+    )
+    return data
+
+
+def _message(message: Message) -> dict[str, Any]:
+    calls = [f"{call} cannot be read: {call.error}" if call.error else write_call(call) for call in message.tool_calls]
+    parts = {"content": message.content, "reasoning": message.reasoning, "warning": message.warning, "calls": calls}
+    return {"role": message.role} | {name: part for name, part in (parts | {"error": message.error}).items() if part}

@@ -1,0 +1,69 @@
+"""`agentgym.view`: runs as a page in the browser, or as one HTML file."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import webbrowser
+from pathlib import Path
+
+from agentgym.core.access import LOOPBACK, Access, find_token
+from agentgym.rollout.transcript import printable
+from agentgym.viewer.new_file import new_file
+from agentgym.viewer.page import MAX_SAVED_BYTES, saved_page
+from agentgym.viewer.runs import Runs
+from agentgym.viewer.server import Viewer
+
+_MAX_BODY_BYTES = 1024  # the page sends none
+
+
+def view(
+    *runs: str | os.PathLike[str],
+    save: str | os.PathLike[str] | None = None,
+    host: str = LOOPBACK,
+    port: int = 0,
+    token: str | None = None,
+    browser: bool = True,
+    wait: bool = True,
+) -> Viewer | None:
+    """Show training runs and evaluations, live or finished.
+
+    Args:
+        runs: Run folders, folders of them, or files of trees.
+        save: Write the page to this new HTML file, and serve nothing.
+        host: Any but loopback needs a token.
+        port: By default a free one.
+        token: By default `AGENTGYM_TOKEN`, if it is set.
+        browser: Whether to open the page.
+        wait: Whether to serve until Ctrl-C. If not, the viewer is returned, with its `url` and `close()`.
+    """
+    found = Runs(runs)
+    if save is not None:
+        _save(found, Path(save).expanduser())
+        return None
+    viewer = Viewer(found, Access(host, find_token(token), _MAX_BODY_BYTES), port)
+    if browser and _has_screen():
+        threading.Thread(target=webbrowser.open, args=(viewer.url,), daemon=True).start()  # some wait for the window
+    if not wait:
+        return viewer
+    with viewer, contextlib.suppress(KeyboardInterrupt):
+        print(f"The viewer is at {viewer.url} (Ctrl-C stops it)", flush=True)
+        while True:
+            time.sleep(3600)  # unlike a wait on a lock, Ctrl-C ends this on Windows too
+    return None
+
+
+def _has_screen() -> bool:
+    """Without one, `webbrowser` would start a text browser in the user's terminal."""
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+
+
+def _save(runs: Runs, path: Path) -> None:
+    with new_file(path, "--save") as file:
+        saved = saved_page(runs.all())
+        file.write(saved.html)
+    held = f"{saved.trees:,} trees"
+    if saved.trees < saved.of:
+        held = f"a random {saved.trees:,} of {saved.of:,} trees, to stay within {MAX_SAVED_BYTES / 1e6:g} MB"
+    print(printable(f"Saved {path} ({len(saved.html) / 1e6:.1f} MB): every curve, and {held}."))
