@@ -1,40 +1,72 @@
 """`agentgym eval` and `agentgym compare`."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import agentgym
-from agentgym.cli.arguments import EnvArgument, keywords
+from agentgym.cli.arguments import keywords
 from agentgym.rollout.settings import RolloutSettings
+from agentgym.rollout.transcript import printable
 
 app = typer.Typer()
 
 
 @app.command("eval")
 def evaluate(
-    env: EnvArgument,
-    agent: Annotated[str, typer.Option(help="oracle, random, or a model's name or folder.")],
+    env: Annotated[
+        str,
+        typer.Argument(
+            metavar="ENV|SUITE",
+            help="An id, module:Id or file.py:Id; or smoke, games, code, search, household, swe or a TOML file.",
+        ),
+    ],
+    agent: Annotated[str, typer.Option(help="oracle, random, a model's name or folder, or a base URL with --model.")],
     settings: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Options for the environment, or rollout.KEY and model.KEY."),
     ] = None,
-    data: Annotated[str | None, typer.Option(help="The environment's task file or folder.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The endpoint's name for the model. The key is read from $OPENAI_API_KEY.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(help="The environment's task file or folder, or the folder of a suite's data.")
+    ] = None,
     split: Annotated[
         str | None, typer.Option(help="all, heldout or train. By default all with --data, else heldout.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only this many tasks, from the first.")] = None,
-    samples: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 1,
+    samples: Annotated[int | None, typer.Option(min=1, help="Episodes for each task. By default 1.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     out: Annotated[Path | None, typer.Option(help="A new folder for the results. By default one under runs/.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the evaluation in --out.")] = False,
 ) -> None:
-    """Measure an agent's success on an environment's tasks."""
+    """Measure an agent's success on an environment or a suite."""
+    flags: dict[str, Any] = {"model": model, "split": split, "limit": limit, "samples": samples, "seed": seed}
     tables: dict[str, dict[str, Any]] = {"env": {}, "rollout": {}, "model": {"name": agent}}
-    for key, value in keywords(settings, "agent", "split", "limit", "samples", "seed", "out").items():
+    for key, value in keywords(settings, "agent", "out", *flags).items():
         table, _, name = key.partition(".") if key.partition(".")[0] in tables and "." in key else ("env", "", key)
+        if table == "model" and "." in name:
+            name, _, inner = name.partition(".")
+            value = (earlier if isinstance(earlier := tables[table].get(name), dict) else {}) | {inner: value}
         tables[table][name] = value
-    flags: dict[str, Any] = {"data": data, "split": split, "limit": limit, "samples": samples, "seed": seed, "out": out}
     RolloutSettings.read(tables["rollout"])  # so that a stray key cannot be taken for one of the flags
-    [result] = agentgym.evaluate(env, tables["model"], env_options=tables["env"], **flags, **tables["rollout"])
-    raise typer.Exit(int(result["success_rate"] is None))
+    flags |= {"data": data, "out": out, "resume": resume}
+    results = agentgym.evaluate(env, tables["model"], env_options=tables["env"], **flags, **tables["rollout"])
+    raise typer.Exit(int(any(result["success_rate"] is None for result in results)))
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, typer.Argument(help="The folder of an evaluation.")],
+    b: Annotated[Path, typer.Argument(help="The folder of another, of the same tasks.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Give B's success rate minus A's, paired by task, with its 95% interval."""
+    from agentgym.evaluation.compare import report
+
+    results = agentgym.compare(a, b)
+    print(json.dumps(results) if as_json else printable("\n".join(line for r in results for line in report(r))))
+    raise typer.Exit(int(any(result["difference"] is None for result in results)))

@@ -14,6 +14,10 @@ from agentgym.core.tools import is_async
 Rewards: TypeAlias = Callable[..., Any] | Mapping[str, Callable[..., Any]]
 
 
+class UnusableGrader(ConfigError):
+    """A grader that would fail on every episode, such as a judge with the wrong key. It stops the run."""
+
+
 def by_name(rewards: Rewards | None, option: str, default_name: str) -> dict[str, Callable[..., Any]]:
     if rewards is None:
         return {}
@@ -51,6 +55,8 @@ class Grader:
                 f'The reward "{name}" took over {self.seconds:g} s. Raise reward_timeout.'
             ) from None
         except Raised as raised:
+            if isinstance(raised.error, UnusableGrader):
+                raise raised.error from None
             raise InfrastructureError(f'The reward "{name}" raised {describe(raised.error)}') from raised.error
 
     async def score(self, functions: Mapping[str, Callable[..., Any]], *arguments: Any) -> dict[str, float]:

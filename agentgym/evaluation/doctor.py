@@ -14,6 +14,9 @@ _EXTRAS = {
     "data": ("datasets", "pyarrow"),
     "math": ("math_verify",),
     "swe": ("swebench", "docker"),
+    "serve": ("fastapi", "uvicorn", "websockets"),
+    "mcp": ("mcp",),
+    "ray": ("ray",),
 }
 
 

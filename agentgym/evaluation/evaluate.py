@@ -1,115 +1,143 @@
-"""`agentgym.evaluate`: play an environment's tasks with the training collector, and write what happened."""
+"""`agentgym.evaluate`: play an environment or a suite with the training collector, and write what happened."""
 
-import itertools
 import os
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from agentgym.core.errors import ConfigError, suggest
-from agentgym.core.options import check_count
-from agentgym.core.registry import EnvSource, env_factory
-from agentgym.core.run_folder import RunFolder, check_unused, new_folder
-from agentgym.core.tasks import Data, Tasks
-from agentgym.core.tree import Tree
-from agentgym.evaluation import statistics
-from agentgym.rollout.collect import AgentSource, load_agent
+from agentgym.agents.agent import Agent
+from agentgym.agents.endpoint import Endpoint, is_url
+from agentgym.core.errors import ConfigError
+from agentgym.core.registry import EnvSource
+from agentgym.core.run_folder import RunFolder, check_folder, check_unused, new_folder
+from agentgym.core.tasks import Data
+from agentgym.evaluation.ledger import Ledger
+from agentgym.evaluation.plans import Plan, make_plan
+from agentgym.evaluation.results import report, summarise
+from agentgym.evaluation.sampler import RecordingSampler
+from agentgym.evaluation.suite_files import Entry, find_suite, read_suite
+from agentgym.rollout.collect import AgentSource, agent_table, open_agent
 from agentgym.rollout.collector import Collector
-from agentgym.rollout.metrics import trees_by_part
-from agentgym.rollout.samplers import ChainSampler
-from agentgym.rollout.settings import RolloutSettings
-from agentgym.rollout.survey import survey
-from agentgym.rollout.task_samplers import spread
 from agentgym.rollout.transcript import printable
 
-_SPLITS = ("all", "heldout", "train")
+# These change how an evaluation gets its results, and not what it measures.
+_FREE_FOR_AGENT = ("api_key_env", "timeout", "retries", "device", "max_batch", "cache_tokens")
+_FREE_FOR_ROLLOUT = ("concurrency", "retries")
 
 
 def evaluate(
-    env: EnvSource,
+    env: EnvSource | os.PathLike[str],
     agent: AgentSource,
     *,
+    model: str | None = None,
     data: Data | None = None,
     split: str | None = None,
     limit: int | None = None,
-    samples: int = 1,
+    samples: int | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
     env_options: Mapping[str, Any] | None = None,
     progress: bool = True,
     **rollout: Any,
 ) -> list[dict[str, Any]]:
-    """Measure an agent, and return the `results` of the `summary.json` that is written.
+    """Measure an agent, and return the `results` of the `summary.json` that is written: one for each environment.
 
     Args:
-        env: An id, or a function that makes an environment.
-        agent: As for `agentgym.collect`.
-        data: The environment's tasks.
+        env: An id, a function that makes an environment, or a suite's name or TOML file.
+        agent: As for `agentgym.collect`, or an endpoint's base URL.
+        model: The endpoint's name for the model.
+        data: The environment's tasks. For a suite, the folder of its local copies.
         split: "all", "heldout" or "train". By default all if `data` is given or none is held out, else held-out.
         limit: Play only this many tasks, from the first. In a mix they are spread evenly over the parts.
-        samples: Episodes for each task. The temperature defaults to 0 for one, and 1 for more.
+        samples: Episodes for each task, by default 1. The temperature defaults to 0 for one, and 1 for more.
         out: A folder that is new or empty. By default a new one under `runs/`.
-        env_options: Keywords for the environment.
+        resume: Go on with the evaluation in `out`, if there is one. Episodes that were errors are played again.
+        env_options: Keywords for the environment. For a suite, also `NAME.KEY`, and `NAME` as False to leave it out.
         rollout: Keys of a recipe's `rollout` table.
     """
-    sampler = ChainSampler(check_count("samples", samples, 1))
-    settings = RolloutSettings.read({"temperature": float(samples > 1)} | rollout)
+    if resume and out is None:
+        raise ConfigError("--resume needs the folder to go on with. Add --out DIR.")
     path = new_folder("eval") if out is None else Path(out).expanduser()
-    check_unused(path)
-    options = dict(env_options or {}) | ({} if data is None else {"data": data})
-    make_env = env_factory(env, options)
-    found = survey(make_env, sampler)
-    split = split or ("heldout" if "data" not in options and found.tasks.split("heldout") else "all")
-    tasks = _chosen(found.tasks, split, limit)
-    player, run = load_agent(agent, settings)
+    if not resume:
+        check_unused(path)
+    source, options = _agent(agent, model), dict(env_options or {})
+    if suite := find_suite(env):
+        entries = read_suite(suite, data, options)
+    else:
+        options |= {} if data is None else {"data": data}
+        entries = [Entry(None, os.fspath(env) if isinstance(env, os.PathLike) else env, options)]
+    asked = {"split": split, "limit": limit, "samples": samples}
+    given: dict[str, Any] = {key: value for key, value in asked.items() if value is not None}
+    plans = [make_plan(replace(entry, **given, rollout=entry.rollout | rollout)) for entry in entries]
 
-    config = {"env": found.name, "env_options": options, "agent": agent, "split": split, "limit": limit}
-    config |= {"samples": samples, "seed": seed, "rollout": settings.model_dump()}
-    folder, console = RunFolder(path, {"evaluation": config}), Console(quiet=not progress, soft_wrap=True)
-    with console.status("Playing") as status:
-        done = itertools.count(1)
-
-        def record(tree: Tree) -> None:
-            folder.write_trees(0, "eval", [tree])
-            status.update(f"{next(done)} of {len(tasks)} tasks done")
-
-        trees = run(Collector(make_env, player, sampler, settings, found).collect(tasks, seed=seed, on_tree=record))
-    result = statistics.result(found.name, trees) | {"split": split}
-    if parts := trees_by_part(trees):
-        result["parts"] = {part: statistics.result(played[0].env, played) for part, played in parts.items()}
-    folder.write_summary([result])
-    console.print(Text(printable(_describe(result, trees, path))))
-    return [result]
-
-
-def _chosen(tasks: Tasks, split: str, limit: int | None) -> list[str]:
-    if split not in _SPLITS:
-        raise ConfigError(f'There is no split "{split}". {suggest(split, _SPLITS)}')
-    ids = spread(tasks if split == "all" else tasks.split(split))
-    if not ids:
-        raise ConfigError(f'No task is in the split "{split}". Use split "all".')
-    return ids if limit is None else ids[: check_count("limit", limit, 1)]
-
-
-def _rate_line(name: str, result: Mapping[str, Any]) -> str:
-    low, high = result["ci95"]
-    rate = "no rate" if result["success_rate"] is None else f"{result['success_rate']:.1%}"
-    scored = result["episodes"] - result["errors"]
-    return f"{name}: {result['successes']}/{scored} succeeded, {rate} (95% interval {low:.1%} to {high:.1%})"
+    table = {"suite": suite.stem, "envs": {plan.name: plan.config for plan in plans}} if suite else plans[0].config
+    config = {"evaluation": table | {"agent": source, "seed": seed}}
+    places = [f"envs.{plan.name}." for plan in plans] if suite else [""]
+    free = [f"{place}rollout.{key}" for place in places for key in _FREE_FOR_ROLLOUT]
+    free += [f"agent.{key}" for key in _FREE_FOR_AGENT]
+    check_folder(path, config, resume, free)
+    make_agent, run = open_agent(source)
+    console = Console(quiet=not progress, soft_wrap=True)
+    with RunFolder(path, config, resume, free) as folder:
+        ledger, results = Ledger(folder), []
+        if len(ledger):
+            console.print(Text(f"Resuming with {len(ledger)} of {_episodes(plans)} episodes done"))
+        try:
+            for plan in plans:
+                _play(plan, make_agent(plan.settings), run, ledger, seed, console, _episodes(plans))
+                results.append(_result(plan, ledger))
+                console.print(Text(printable("\n".join(report(results[-1], ledger.rows(plan.name))))))
+        except (ConfigError, KeyboardInterrupt):
+            if len(ledger):
+                console.print(Text(printable(f"Stopped. To go on, run it again with --out {path} --resume")))
+            elif not folder.resumed:  # or the corrected command would be refused for its other settings
+                (path / "config.json").unlink()
+                (path / "trees").rmdir()
+            raise
+        ledger.finish(results)
+    again = ". To play the errors again, add --resume" if any(result["errors"] for result in results) else ""
+    console.print(Text(printable(f"The summary and trees are in {path}{again}")))
+    return results
 
 
-def _describe(result: Mapping[str, Any], trees: list[Tree], path: Path) -> str:
-    lines = [
-        _rate_line(result["env"], result),
-        *(_rate_line(f"  {name}", part) for name, part in result.get("parts", {}).items()),
-        f"{result['tasks']} tasks (split: {result['split']}), {result['errors']} errors",
-    ]
-    errors = Counter(episode.error for tree in trees for episode in tree.episodes if episode.error is not None)
-    if errors:
-        lines.append(f"With errors counted as failures: {result['success_rate_with_errors']:.1%}")
-    lines += [f"{count} left out: {error[:300]}" for error, count in errors.most_common(3)]
-    return "\n".join([*lines, f"The summary and trees are in {path}"])
+def _agent(agent: AgentSource, model: str | None) -> AgentSource:
+    """The agent in the one form that is stored. A URL is checked first, so that no message can quote a key in it."""
+    if callable(agent):
+        if model is not None:
+            raise ConfigError("model goes with an endpoint's base URL, and the agent is a function. Leave it out.")
+        return agent
+    table = agent_table(agent) | ({} if model is None else {"model": model})
+    return table | {"name": Endpoint(table).url} if is_url(table.get("name")) else table
+
+
+def _episodes(plans: Sequence[Plan]) -> int:
+    return sum(len(plan.tasks) * plan.samples for plan in plans)
+
+
+def _play(
+    plan: Plan, agent: Agent, run: Callable[..., Any], ledger: Ledger, seed: int, console: Console, total: int
+) -> None:
+    with console.status(Text(f"Playing {plan.name}")) as status:
+        sampler = RecordingSampler(
+            plan, agent, ledger, lambda: status.update(Text(f"{plan.name}: {len(ledger)} of {total} episodes done"))
+        )
+        due = [task for task in plan.tasks if not ledger.is_done(plan.name, task)]
+        run(Collector(plan.make_env, agent, sampler, plan.settings, plan.found).collect(due, seed=seed))
+
+
+def _result(plan: Plan, ledger: Ledger) -> dict[str, Any]:
+    rows = ledger.rows(plan.name)
+    result = {"name": plan.name} | summarise(plan.config["env"], rows, plan.samples)
+    result |= {"split": plan.config["split"], "data": plan.data}
+    if plan.found.mixed:
+        parts = {part: f"{plan.name}/{part}" for task in plan.tasks for part in [task.partition("/")[0]]}
+        result["parts"] = {
+            part: summarise(env, [row for row in rows if row["env"] == env], plan.samples)
+            for part, env in parts.items()
+        }
+    return result

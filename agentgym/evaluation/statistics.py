@@ -1,17 +1,13 @@
-"""Success rates with intervals."""
+"""Rates and differences with 95% intervals. The unit is the task, since samples of one task are correlated."""
 
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
-from typing import Any
-
-from agentgym.core.tree import Tree
-from agentgym.rollout.metrics import summarise
 
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def wilson(rate: float, count: int) -> list[float]:
+def wilson(rate: float, count: float) -> list[float]:
     """Wilson's 95% interval, which unlike the normal one is not empty at 0% or 100%."""
     centre = rate + _Z**2 / (2 * count)
     spread = _Z * math.sqrt(rate * (1 - rate) / count + _Z**2 / (4 * count**2))
@@ -19,24 +15,44 @@ def wilson(rate: float, count: int) -> list[float]:
     return [low if rate > 0 else 0.0, high if rate < 1 else 1.0]
 
 
-def result(env: str, trees: Sequence[Tree]) -> dict[str, Any]:
-    """An entry of `summary.json`.
+def rate_interval(rates: Sequence[float], samples: float) -> list[float]:
+    """For the mean of tasks' rates, each from `samples` episodes: Wilson's, on the effective number of episodes.
 
-    The rate is the mean over tasks, and the interval counts tasks and not episodes: samples of one task
-    are correlated, and this is the bound for when they agree entirely.
+    That number runs from the count of tasks, if a task's samples always agree, to that of all episodes, if they are
+    independent. Which holds shows in the spread of the rates. Where few tasks have any success, or any failure,
+    the spread says little, and the estimate leans to the count of tasks.
     """
-    scored = [[episode.success for episode in tree.episodes if episode.error is None] for tree in trees]
-    rates = [fmean(successes) for successes in scored if successes]
-    means = summarise(trees)
-    return {
-        "env": env,
-        "tasks": len(trees),
-        "episodes": means["episodes"],
-        "errors": means["errors"],
-        "successes": sum(map(sum, scored)),
-        "success_rate": fmean(rates) if rates else None,
-        "ci95": wilson(fmean(rates), len(rates)) if rates else [0.0, 1.0],
-        "success_rate_with_errors": means["success_rate_with_errors"],
-        "reward": means.get("reward"),
-        "turns": means.get("turns"),
-    }
+    if not rates:
+        return [0.0, 1.0]
+    count, mean = len(rates), fmean(rates)
+    telling = min(sum(rate > 0 for rate in rates), sum(rate < 1 for rate in rates))
+    doubt = 2 / (1 + telling)
+    spread = math.fsum((rate - mean) ** 2 for rate in rates) * count / (count - 1) if count > 1 else math.inf
+    share = (spread + doubt) / (count * mean * (1 - mean) + doubt)
+    return wilson(mean, count / min(max(share, 1 / samples), 1))
+
+
+def difference_interval(differences: Sequence[float]) -> list[float]:
+    """For the mean of paired differences: the normal interval, after adding a task that each side won outright.
+
+    For one sample a task this is Bonett and Price's interval. With more, the two added tasks weigh as much as the
+    mean square of the differences that are not 0, so that they do not swamp small ones.
+    """
+    if not differences:
+        return [-1.0, 1.0]
+    squares = math.fsum(difference**2 for difference in differences)
+    added = 2 * (squares + 1) / (sum(difference != 0 for difference in differences) + 1)
+    count = len(differences) + added
+    centre = math.fsum(differences) / count
+    spread = _Z * math.sqrt(((squares + added) / count - centre**2) / count)
+    return [max(centre - spread, -1.0), min(centre + spread, 1.0)]
+
+
+def pass_at_k(samples: int, successes: int, k: int) -> float:
+    """The unbiased estimate of the chance that at least one of k tries succeeds (arXiv 2107.03374)."""
+    return 1 - pass_all_k(samples, samples - successes, k)
+
+
+def pass_all_k(samples: int, successes: int, k: int) -> float:
+    """The unbiased estimate of pass^k, the chance that all of k tries succeed (arXiv 2406.12045)."""
+    return math.comb(successes, k) / math.comb(samples, k)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from agentgym.agents.agent import Agent
+from agentgym.agents.endpoint import Endpoint, is_url
+from agentgym.agents.endpoint_agent import EndpointAgent
 from agentgym.agents.process import import_torch
 from agentgym.agents.scripted import SCRIPTED_AGENTS, AgentFunction, function_agent
 from agentgym.agents.settings import ModelSettings
@@ -39,8 +41,8 @@ def collect(
 
     Args:
         env: An id, or a function that makes an environment.
-        agent: "oracle", "random", a model's name or folder, a recipe's `model` table, or a function
-            `agent(messages, tools)` that returns an action.
+        agent: "oracle", "random", a model's name or folder, a recipe's `model` table, an endpoint as
+            `{"name": URL, "model": NAME}`, or a function `agent(messages, tools)` that returns an action.
         tasks: Task ids, or "train" or "heldout". By default all.
         limit: Play only this many, from the first.
         sampler: As in a recipe, such as `{"name": "chain", "samples": 4}`. By default one episode a task.
@@ -63,12 +65,26 @@ def collect(
 
 def load_agent(source: AgentSource, settings: RolloutSettings) -> tuple[Agent, Callable[..., Any]]:
     """The agent, and the function that runs a coroutine which uses it."""
+    make_agent, run = open_agent(source)
+    return make_agent(settings), run
+
+
+def agent_table(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    return dict(source) if isinstance(source, Mapping) else {"name": os.fspath(source)}
+
+
+def open_agent(source: AgentSource) -> tuple[Callable[[RolloutSettings], Agent], Callable[..., Any]]:
+    """As `load_agent`, for a model that is loaded once and then plays under several settings."""
     if callable(source):
-        return function_agent(source), run_sync
-    table = dict(source) if isinstance(source, Mapping) else {"name": os.fspath(source)}
-    model = ModelSettings.read(table)
+        return lambda settings: function_agent(source), run_sync
+    table = agent_table(source)
+    if is_url(table.get("name")):
+        endpoint = Endpoint(table)
+        endpoint.check_reachable()
+        return lambda given: EndpointAgent(endpoint, given.temperature, given.stop, given.max_context_tokens), run_sync
+    model = _local_settings(table)
     if model.name in SCRIPTED_AGENTS:
-        return SCRIPTED_AGENTS[model.name](), run_sync
+        return lambda settings: SCRIPTED_AGENTS[model.name](), run_sync
     if "/" not in model.name and not Path(model.name).exists() and (near := nearest(model.name, SCRIPTED_AGENTS)):
         raise ConfigError(f'There is no agent "{model.name}". Did you mean "{near}"?')
     require_extra("train", "Running a model", "torch", "transformers")
@@ -76,4 +92,12 @@ def load_agent(source: AgentSource, settings: RolloutSettings) -> tuple[Agent, C
     from agentgym.agents.loading import load_local_model
 
     local = load_local_model(model)
-    return local.agent(settings.temperature, settings.stop), local.policy.run
+    return lambda settings: local.agent(settings.temperature, settings.stop), local.policy.run
+
+
+def _local_settings(table: Mapping[str, Any]) -> ModelSettings:
+    if "model" in table:
+        raise ConfigError(
+            "--model goes with an endpoint. Give --agent a base URL that starts with http:// or https://."
+        )
+    return ModelSettings.read(table)

@@ -1,0 +1,83 @@
+"""Settles what an environment will play, so that an evaluation that cannot work stops before a model loads."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agentgym.core.env import Env
+from agentgym.core.errors import AgentGymError, ConfigError, suggest
+from agentgym.core.options import check_count
+from agentgym.core.registry import env_factory
+from agentgym.core.tasks import Tasks
+from agentgym.evaluation.suite_files import Entry, in_entry
+from agentgym.rollout.samplers import ChainSampler
+from agentgym.rollout.settings import RolloutSettings
+from agentgym.rollout.survey import Survey, survey
+from agentgym.rollout.task_samplers import spread
+
+_SPLITS = ("all", "heldout", "train")
+
+
+@dataclass(frozen=True)
+class Plan:
+    make_env: Callable[[], Env]
+    found: Survey
+    """Its name is the one that the trees and the result carry: the suite's for it, or else the id."""
+    tasks: list[str]
+    samples: int
+    settings: RolloutSettings
+    config: dict[str, Any]
+    """As `config.json` holds it."""
+
+    @property
+    def name(self) -> str:
+        return self.found.name
+
+    @property
+    def data(self) -> str | None:
+        data = self.config["env_options"].get("data")
+        return data if isinstance(data, str) else None
+
+
+def make_plan(entry: Entry) -> Plan:
+    try:
+        return _plan(entry)
+    except AgentGymError as error:
+        if entry.name is None:
+            raise
+        raise in_entry(entry.name, error) from error
+
+
+def _plan(entry: Entry) -> Plan:
+    samples = check_count("samples", 1 if entry.samples is None else entry.samples, 1)
+    settings = RolloutSettings.read({"temperature": float(samples > 1)} | entry.rollout)
+    make_env = env_factory(entry.env, entry.options)
+    found = survey(make_env, ChainSampler(samples))
+    split = entry.split or ("heldout" if "data" not in entry.options and found.tasks.split("heldout") else "all")
+    tasks = _chosen(found.tasks, split, entry.limit)
+    options = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in entry.options.items()
+    }
+    config = {"env": found.name, "env_options": options, "split": split, "limit": entry.limit, "samples": samples}
+    config |= {"rollout": settings.model_dump(), "task_digest": _digest(found.tasks, tasks)}
+    return Plan(make_env, replace(found, name=entry.name or found.name), tasks, samples, settings, config)
+
+
+def _chosen(tasks: Tasks, split: str, limit: int | None) -> list[str]:
+    if split not in _SPLITS:
+        raise ConfigError(f'There is no split "{split}". {suggest(split, _SPLITS)}')
+    ids = spread(tasks if split == "all" else tasks.split(split))
+    if not ids:
+        raise ConfigError(f'No task is in the split "{split}". Use split "all".')
+    return ids if limit is None else ids[: check_count("limit", limit, 1)]
+
+
+def _digest(tasks: Tasks, chosen: list[str]) -> str:
+    """Shows that a file was edited. What JSON cannot hold is passed over, since its repr may differ by process."""
+    digest = hashlib.blake2b(digest_size=8)
+    for task in map(tasks.by_id, chosen):
+        digest.update(json.dumps([task.id, task.prompt, dict(task)], skipkeys=True, default=lambda _: None).encode())
+    return digest.hexdigest()

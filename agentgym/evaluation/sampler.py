@@ -1,0 +1,77 @@
+"""Independent episodes, each recorded as it ends, less those that an earlier run has scored."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from agentgym.agents.agent import Agent
+from agentgym.agents.endpoint import ContextFull
+from agentgym.agents.endpoint_agent import EndpointAgent
+from agentgym.core.concurrency import gather
+from agentgym.core.steps import Result
+from agentgym.core.tree import Episode, Tree
+from agentgym.evaluation.ledger import Ledger, Tokens, under_shared_prompts
+from agentgym.evaluation.plans import Plan
+from agentgym.rollout.attempts import Attempt
+from agentgym.rollout.episodes import TaskRunner
+
+
+@dataclass(frozen=True)
+class RecordingSampler:
+    plan: Plan
+    agent: Agent
+    ledger: Ledger
+    on_episode: Callable[[], None]
+
+    async def __call__(self, runner: TaskRunner) -> Sequence[Episode]:
+        name, samples = self.plan.name, self.plan.samples
+        env = f"{name}/{runner.task.partition('/')[0]}" if self.plan.found.mixed else name
+        earlier = self.ledger.take_earlier(name, runner.task)
+        episodes = {sample: episode for sample, episode in earlier.items() if episode.error is None}
+
+        async def play(sample: int) -> None:
+            episode = self._blamed(await runner.run(str(sample), take_turn=_take_turn))
+            tries_before = earlier[sample].retries + 1 if sample in earlier else 0
+            episodes[sample] = episode = replace(episode, subtree=sample, retries=episode.retries + tries_before)
+            alone = Tree(env, runner.task, (episode,), seed=runner.seed)
+            self.ledger.add_episode(alone, self._tokens(episode), last=len(episodes) == samples)
+            if len(episodes) == samples:  # with no wait in between, at which Ctrl-C could take effect
+                self.ledger.add_tree(replace(alone, episodes=whole()))
+            self.on_episode()
+
+        def whole() -> tuple[Episode, ...]:
+            ordered = [episodes[sample] for sample in range(samples)]
+            return tuple(under_shared_prompts(ordered) if earlier else ordered)
+
+        await gather([play(sample) for sample in range(samples) if sample not in episodes])
+        return ()  # the ledger has them, and the collector need not keep every tree in memory
+
+    def _blamed(self, episode: Episode) -> Episode:
+        """Time that went in waiting for a busy server is not the agent's failure."""
+        if episode.ending != "time_limit" or not isinstance(self.agent, EndpointAgent):
+            return episode
+        limit = self.plan.settings.episode_timeout
+        if episode.turns and episode.turns[-1].observation is None:  # it ran out inside a step
+            waited = sum(turn.policy_seconds for turn in episode.turns)
+        else:
+            waited = limit - sum(turn.env_seconds for turn in episode.turns)
+        error = "Most of rollout.episode_timeout went in waiting for the endpoint. Raise it, or lower the concurrency."
+        return replace(episode, ending="error", error=error) if waited > limit / 2 else episode
+
+    def _tokens(self, episode: Episode) -> Tokens:
+        """Each turn reads its whole context, as an endpoint would bill it."""
+        actions = [turn.action for turn in episode.turns]
+        if isinstance(self.agent, EndpointAgent):
+            counts = [self.agent.usage.pop(action) for action in actions if action in self.agent.usage]
+        else:
+            counts = [(action.length - len(action.tokens), len(action.tokens)) for action in actions if action.tokens]
+        if not actions or len(counts) < len(actions):
+            return None
+        return sum(read for read, _ in counts), sum(written for _, written in counts)
+
+
+async def _take_turn(attempt: Attempt) -> Result:
+    try:
+        return await attempt.take_turn()
+    except ContextFull:
+        attempt.fits = False
+        return Result((), {}, {}, terminated=False, truncated=False, success=False)

@@ -1,0 +1,156 @@
+"""Reads a suite: environments by name, each with its data and settings."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from agentgym.core.errors import ConfigError, describe, nearest, suggest
+from agentgym.core.registry import FILE_OPTIONS, EnvSource
+from agentgym.core.settings import Settings
+from agentgym.core.task_files import decode_text
+
+BUILT_IN = Path(__file__).parent / "suites"
+FORMAT = 1
+_PLAYING_KEYS = ("split", "limit", "samples")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One environment of an evaluation, as it was asked for."""
+
+    name: str | None
+    """None for an environment that is evaluated by itself."""
+    env: EnvSource
+    options: dict[str, Any]
+    split: str | None = None
+    limit: int | None = None
+    samples: int | None = None
+    rollout: dict[str, Any] = field(default_factory=dict)
+
+
+class _Suite(Settings):
+    format: Literal[1] = 1
+    split: str | None = None
+    limit: PositiveInt | None = None
+    samples: PositiveInt | None = None
+    rollout: dict[str, Any] = Field(default_factory=dict)
+    envs: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+
+def find_suite(source: object) -> Path | None:
+    """The suite's file, or None if `source` is meant as an environment."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    name, built_in = os.fspath(source), sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+    if name in built_in:
+        return BUILT_IN / f"{name}.toml"
+    if name.lower().endswith(".toml"):
+        if not (path := Path(name).expanduser()).is_file():
+            raise ConfigError(
+                f"{name}: no such suite. {suggest(name, [*built_in, *map(str, path.parent.glob('*.toml'))])}"
+            )
+        return path
+    if name.isalpha() and name.islower() and (near := nearest(name, built_in)):
+        raise ConfigError(f'There is no suite "{name}". Did you mean "{near}"?')
+    return None
+
+
+def read_suite(path: Path, data: object, changes: Mapping[str, Any]) -> list[Entry]:
+    """The entries, in their order.
+
+    Args:
+        data: The folder of local copies.
+        changes: `NAME=False` leaves an entry out, `NAME.KEY` changes one, and any other key changes all.
+    """
+    suite = _parse(path)
+    if data is not None and not (isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir()):
+        raise ConfigError(
+            f"For a suite, --data is the folder of its local copies, and {data!s:.200} is no folder. "
+            f"To give one environment a file, write {next(iter(suite.envs))}.data=FILE."
+        )
+    for key in changes:
+        if (name := key.partition(".")[0]) != key and name not in suite.envs:
+            raise ConfigError(f'The suite has no "{name}". {suggest(name, suite.envs)}')
+    entries = []
+    for name, table in suite.envs.items():
+        if changes.get(name) is False:
+            continue
+        own = {key.partition(".")[2]: value for key, value in changes.items() if key.startswith(f"{name}.")}
+        own = {key: value for key, value in changes.items() if "." not in key and key not in suite.envs} | own
+        try:
+            entries.append(_entry(suite, name, _beside(path.parent, table), own, data))
+        except ConfigError as error:
+            raise in_entry(name, error) from None
+    if not entries:
+        raise ConfigError("Every environment of the suite is left out. Keep at least one.")
+    return entries
+
+
+def in_entry(name: str, error: Exception) -> ConfigError:
+    return ConfigError(f'In the suite\'s "{name}": {error} To leave it out, add {name}=false.')
+
+
+def _parse(path: Path) -> _Suite:
+    try:
+        table = tomllib.loads(decode_text(path, path.read_bytes()))
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {describe(error)}. Mend that place.") from None
+    if table.get("format", FORMAT) != FORMAT:
+        raise ConfigError(f"{path} has format {table['format']!r}, but this release reads {FORMAT}. Upgrade agentgym.")
+    try:
+        suite = _Suite.read(table)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not suite.envs:
+        raise ConfigError(f'{path} names no environment. Add a table such as [envs.lookup] with id = "Lookup-v0".')
+    for name, entry in suite.envs.items():
+        if not name or not all(letter.isalnum() or letter in "-_" for letter in name):
+            raise ConfigError(f'{path}: "{name}" cannot name an environment. Use letters, digits, - and _.')
+        if not isinstance(entry.get("id"), str):
+            raise ConfigError(f'{path}: [envs.{name}] has no id. Add one, such as id = "Lookup-v0".')
+    return suite
+
+
+def _beside(folder: Path, table: Mapping[str, Any]) -> dict[str, Any]:
+    """A path in a suite means the file beside the suite, if there is one."""
+    found = dict(table)
+    for key in ("id", *FILE_OPTIONS):
+        if isinstance(value := table.get(key), str):
+            file, colon, rest = value.partition(".py:")
+            if (folder / (file + colon[:-1])).exists() and (key != "id" or ".py" in value):
+                found[key] = f"{folder / file}{colon}{rest}"
+    return found
+
+
+def _entry(suite: _Suite, name: str, table: dict[str, Any], changes: dict[str, Any], data: object) -> Entry:
+    options = table | {key: value for key, value in changes.items() if not key.startswith("rollout.")}
+    own = _Suite.read({key: options.pop(key) for key in (*_PLAYING_KEYS, "rollout") if key in options})
+    rollout = suite.rollout | own.rollout
+    rollout |= {key.removeprefix("rollout."): value for key, value in changes.items() if key.startswith("rollout.")}
+    if (local := options.pop("local", None)) is not None and "data" not in changes:
+        options |= _local_copy(name, local, data)
+    split, limit, samples = (getattr(own, key) or getattr(suite, key) for key in _PLAYING_KEYS)
+    return Entry(name, options.pop("id"), options, split, limit, samples, rollout)
+
+
+def _local_copy(name: str, local: object, data: Any) -> dict[str, str]:
+    """Under a folder that was named for this run the copy must exist. Under $AGENTGYM_DATA it may."""
+    patterns = local if isinstance(local, list) else [local]
+    if not all(isinstance(pattern, str) and Path(pattern).name and not Path(pattern).anchor for pattern in patterns):
+        raise ConfigError(f"local={local!r:.80}: give a path inside the data folder, or a list of them.")
+    if not (folder := data or os.environ.get("AGENTGYM_DATA")):
+        return {}
+    for pattern in patterns:
+        match sorted(Path(folder).expanduser().glob(pattern)):
+            case [path]:
+                return {"data": str(path)}
+            case [first, second, *_]:
+                raise ConfigError(f"both {first} and {second} could be its data. Choose with {name}.data=FILE.")
+    if data is not None:
+        raise ConfigError(f"{data} has no {' or '.join(patterns)}. Put it there, or name it with {name}.data=FILE.")
+    return {}
