@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import os
 import signal
 import socket
@@ -20,13 +19,12 @@ from agentgym.core.errors import ConfigError, describe
 from agentgym.rollout.collector import Collector
 from agentgym.rollout.ray_parcels import Failure, Parcel, Parts, pack_tree
 
-_log = logging.getLogger("agentgym")
-
 Question: TypeAlias = tuple[int, int, Request]  # the numbers of the tree and of the request
+Played: TypeAlias = tuple[bytes, bool]  # a packed tree, and whether the sampler has changed since it arrived
 Answer: TypeAlias = tuple[int, Completion | Failure]
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Loaded:
     parts: Parts
     slots: asyncio.Semaphore
@@ -38,7 +36,7 @@ class RolloutActor:
 
     def __init__(self) -> None:
         self._loaded: dict[int, _Loaded] = {}
-        self._playing: dict[int, asyncio.Task[bytes]] = {}
+        self._playing: dict[int, asyncio.Task[Played]] = {}
         self._stopped_early: set[int] = set()
         self._questions: asyncio.Queue[Question | None] = asyncio.Queue()
         self._waiting: dict[int, asyncio.Future[Completion | Failure]] = {}
@@ -61,8 +59,8 @@ class RolloutActor:
         self._loaded[collector] = _Loaded(parts, asyncio.Semaphore(parts.settings.concurrency), _state(parts.sampler))
         return None
 
-    async def play(self, collector: int, tree: int, task: str, seed: int, step: int) -> bytes | Failure | None:
-        """The packed tree, or None if it was stopped."""
+    async def play(self, collector: int, tree: int, task: str, seed: int, step: int) -> Played | Failure | None:
+        """None if it was stopped."""
         if tree in self._stopped_early:
             return None
         playing = self._playing[tree] = asyncio.create_task(self._play(self._loaded[collector], tree, task, seed, step))
@@ -72,19 +70,13 @@ class RolloutActor:
             return None
         return Failure(error) if (error := playing.exception()) else playing.result()
 
-    async def _play(self, loaded: _Loaded, tree: int, task: str, seed: int, step: int) -> bytes:
+    async def _play(self, loaded: _Loaded, tree: int, task: str, seed: int, step: int) -> Played:
         parts, agent = loaded.parts, loaded.parts.agent
         if isinstance(agent, ModelAgent):
             agent = replace(agent, policy=_DriverPolicy(self, tree))
         collector = Collector(parts.make_env, agent, parts.sampler, parts.settings, parts.env)
         played = await collector.play(task, seed, step, loaded.slots)
-        if loaded.sampler_state is not None and _state(parts.sampler) != loaded.sampler_state:
-            loaded.sampler_state = None
-            _log.warning(
-                "The sampler keeps state between trees, and each worker has a copy that the others and checkpoints "
-                "never see. Keep such state in a task sampler, or set workers.count=0."
-            )
-        return pack_tree(played)
+        return pack_tree(played), _state(parts.sampler) != loaded.sampler_state
 
     async def stop(self, tree: int) -> None:
         if tree in self._playing:

@@ -13,10 +13,9 @@ from ray.exceptions import RayError
 from agentgym.agents.agent import Completion, Policy, Request
 from agentgym.core.concurrency import finish_anyway, gather, in_thread
 from agentgym.core.errors import ConfigError, InfrastructureError
-from agentgym.core.tree import Tree
-from agentgym.rollout.ray_actor import Answer, RolloutActor
+from agentgym.rollout.ray_actor import Answer, Played, RolloutActor
 from agentgym.rollout.ray_cluster import placement, shortage
-from agentgym.rollout.ray_parcels import Failure, Parcel, WorkerLost, unpack_tree
+from agentgym.rollout.ray_parcels import Failure, Parcel, WorkerLost
 from agentgym.rollout.settings import WorkerSettings
 
 _log = logging.getLogger("agentgym")
@@ -57,16 +56,17 @@ class Worker:
             self._loading[collector] = self.actor.load.remote(collector, parcel)
         await self.result(self._loading[collector])
 
-    async def play(self, collector: int, policy: Policy | None, task: str, seed: int, step: int) -> Tree:
+    async def play(self, collector: int, policy: Policy | None, task: str, seed: int, step: int) -> Played:
         number = next(self._numbers)
         generating: set[asyncio.Task[None]] = set()
         if policy is not None:
             self._policies[number] = policy, generating
         playing = self.actor.play.remote(collector, number, task, seed, step)
         try:
-            if (packed := await self.result(playing)) is None:
+            played: Played | None = await self.result(playing)
+            if played is None:
                 raise InfrastructureError(f"Task {task} was cancelled on its worker.")
-            return unpack_tree(packed)
+            return played
         except asyncio.CancelledError:
             self.actor.stop.remote(number)
             with contextlib.suppress(Exception):

@@ -13,7 +13,7 @@ from agentgym.core.env import Env
 from agentgym.core.errors import require_extra
 from agentgym.core.tree import Episode, Tree
 from agentgym.rollout.collector import Collector
-from agentgym.rollout.ray_parcels import Parcel, Parts, WorkerLost
+from agentgym.rollout.ray_parcels import Parcel, Parts, WorkerLost, unpack_tree
 from agentgym.rollout.samplers import Sampler
 from agentgym.rollout.settings import RolloutSettings, WorkerSettings
 from agentgym.rollout.survey import Survey
@@ -75,6 +75,7 @@ class _RayCollector(Collector):
         self._pool, self._retries, self._number = pool, workers.retries, run_sync(pool.add(Parcel(parts)))
         self._policy = parts.agent.policy if isinstance(parts.agent, ModelAgent) else None
         self._trees_at_once *= workers.count
+        self._warned = False
 
     async def play(self, task: str, seed: int, step: int, slots: asyncio.Semaphore) -> Tree:
         """A tree is played again whole, with the same seeds. The slots that count are each worker's own."""
@@ -83,9 +84,17 @@ class _RayCollector(Collector):
             alone = 0 < retry == self._retries
             try:
                 async with self._pool.worker(self._number, self._settings.concurrency, alone) as worker:
-                    return await worker.play(self._number, self._policy, task, seed, step)
+                    tree, stateful = await worker.play(self._number, self._policy, task, seed, step)
             except WorkerLost:
                 _log.debug("Task %s lost its worker", task, exc_info=True)
+                continue
+            if stateful and not self._warned:
+                self._warned = True
+                _log.warning(
+                    "The sampler keeps state between trees, and each worker has a copy that the others and "
+                    "checkpoints never see. Keep such state in a task sampler, or set workers.count=0."
+                )
+            return unpack_tree(tree)
         error = "The task's worker died."
         if self._retries:
             error = f"The task's worker died in {self._retries + 1} tries, the last with no other task on it."
