@@ -53,7 +53,7 @@ def export(
         raise ConfigError(f'There is no phase "{phase}". {suggest(str(phase), (*PHASES, "all"))}')
     if tool_format not in _TOOL_FORMATS:
         raise ConfigError(f'There is no tool format "{tool_format}". {suggest(tool_format, _TOOL_FORMATS)}')
-    least = -math.inf if min_reward is None else check_number("min_reward", min_reward)
+    least = None if min_reward is None else check_number("min_reward", min_reward)
     check_count("from_step", from_step, 0)
     files = dict.fromkeys(file.resolve() for run in runs for file in _files(Path(run).expanduser(), phase))
 
@@ -64,7 +64,7 @@ def export(
             "with an error": episode.error is not None,
             "without a turn": not episode.turns,
             "failed": successes and not episode.success,
-            "below the reward": episode.reward < least,
+            "below the reward": least is not None and not episode.reward >= least,
             "with a call that could not be read": any(c.error for m in episode.messages() for c in m.tool_calls),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)

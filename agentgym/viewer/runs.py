@@ -170,7 +170,14 @@ def _tree_summary(line: bytes, file: Path, where: str) -> dict[str, Any]:
         reward = sum(episode["outcome_rewards"].values()) + sum(turn_rewards[turn] for turn in turns)
         outcome = "error" if error is not None else "success" if episode["success"] else "failure"
         listed = None if error is None else error[:_LISTED_ERROR_CHARS]
-        return [outcome, finite(reward) if error is None else None, len(turns), episode["ending"], listed]
+        return [
+            outcome,
+            finite(reward) if error is None else None,
+            len(turns),
+            episode["ending"],
+            listed,
+            episode.get("guided", False),
+        ]
 
     about = {"env": str(record["env"]), "task": str(record["task"]), "step": int(record["step"])}
     return about | {"phase": phase_of(file), "episodes": list(map(row, record["episodes"]))}

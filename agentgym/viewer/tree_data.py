@@ -9,6 +9,8 @@ from agentgym.core.messages import Message
 from agentgym.core.tree import Episode, Node, Tree, Turn
 from agentgym.viewer.tokens import Speller
 
+_LABEL_CHARS = 200
+
 
 def finite(value: Any) -> Any:
     """With None for NaN and the infinities, which a browser refuses as JSON."""
@@ -38,6 +40,7 @@ def tree_data(tree: Tree, speller: Speller) -> dict[str, Any]:
         if node.kind != "action":
             return data
         return data | {
+            "label": _label(node),
             "ids": node.tokens,
             "pieces": speller.pieces(node) if spelling else None,
             "logprobs": [round(logprob, 5) for logprob in node.logprobs],
@@ -69,6 +72,13 @@ def tree_data(tree: Tree, speller: Speller) -> dict[str, Any]:
         }
     )
     return data
+
+
+def _label(action: Node) -> str:
+    """Calls without the names of their arguments, which would fill a box before the values that tell it apart."""
+    calls = [call for message in action.messages for call in message.tool_calls]
+    brief = [f"{call.name}({'?' if call.error else ', '.join(map(str, call.arguments.values()))})" for call in calls]
+    return (" ".join(brief or [message.content for message in action.messages]) or action.text)[:_LABEL_CHARS]
 
 
 def _message(message: Message) -> dict[str, Any]:

@@ -8,6 +8,7 @@ const address = new URLSearchParams(location.hash.slice(1));
 let listed = null, open = null, wanted = address.get("episode"), wake = () => {}, pendingFilters = null;
 
 const ticked = () => [...runs.values()].filter((run) => run.ticked);
+const feedsInSight = () => [...ticked().map((run) => run.metrics), ...(listed ? [listed.episodes] : [])];
 const overview = () => drawOverview(ticked(), pickStep);
 
 function pickStep(candidates, metric, step) {
@@ -38,7 +39,7 @@ function showEpisodes() {
   if (row) choose(row, { reveal: !open });
   else if (wanted && !listed.episodes.whole) return;
   else if (list.shown.length) choose(list.shown[0]);
-  else closeTree("Nothing to show yet.");
+  else closeTree(listed.episodes.whole ? "Nothing to show yet." : "");
 }
 
 function closeTree(message) {
@@ -57,7 +58,7 @@ async function choose(row, { reveal = true, draft = null } = {}) {
     try {
       const layout = layOut(await source.tree(name, epoch, tree.place));
       if (stale()) return;
-      open = { id, layout };
+      open = { id, layout, place: tree.place };
     } catch (error) {
       if (!stale()) closeTree(error.message);
       return;
@@ -81,7 +82,8 @@ function redrawTree() {
 // A click on a shared turn keeps the episode if that passes through it.
 function pickBox(box, episode) {
   const index = episode ?? (box.episodes.includes(open.episode) ? open.episode : box.episodes[0]);
-  const row = list.all.find((row) => row.tree === list.chosen.tree && row.index === index);
+  const row = list.all.find((row) => row.tree.place === open.place && row.index === index);
+  if (!row) return; // the run has just rewritten its files
   const draft = box.draft ? box : !box.ends.length && box.children.every((child) => child.draft) ? box.children[0] : null;
   choose(row, { draft });
   if (episode === undefined && box.block) $("transcript").scrollTop = box.block.offsetTop + 1;
@@ -112,8 +114,7 @@ function showRuns(found) {
 }
 
 function showProblems() {
-  const feeds = [...ticked().map((run) => run.metrics), ...(listed ? [listed.episodes] : [])];
-  const problems = feeds.flatMap((feed) => feed.problems.map((problem) => `${feed.run}: ${problem}`));
+  const problems = feedsInSight().flatMap((feed) => feed.problems.map((problem) => `${feed.run}: ${problem}`));
   const { of, items } = listed?.episodes ?? {};
   if (of > items?.length) problems.push(`To stay small, this file holds a random ${items.length} of ${listed.name}'s ${counted(of, "tree")}. The curves are whole.`);
   if ($("problems").textContent !== problems.join("\n")) put($("problems"), problems.join("\n"));
@@ -128,16 +129,12 @@ async function refresh() {
   described = JSON.stringify(found);
   if (differ) showRuns(found);
   const run = listed, overlaid = ticked();
-  async function updateCurves() {
-    const changed = await Promise.all(overlaid.map((run) => run.metrics.update()));
-    overlaid.forEach((run, index) => changed[index] && (run.series = seriesOf(run.metrics.items)));
-    if (differ || changed.includes(true)) overview();
-  }
-  await updateCurves();
+  const changed = await Promise.all(overlaid.map((run) => run.metrics.update()));
+  overlaid.forEach((run, index) => changed[index] && (run.series = seriesOf(run.metrics.items)));
+  if (differ || changed.includes(true)) overview();
   if (run && (await run.episodes.update()) && run === listed) showEpisodes();
   showProblems();
-  const waiting = [...ticked().map((run) => run.metrics), ...(listed ? [listed.episodes] : [])];
-  return waiting.some((feed) => !feed.whole);
+  return feedsInSight().some((feed) => !feed.whole);
 }
 
 async function follow() {

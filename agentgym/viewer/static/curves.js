@@ -105,7 +105,7 @@ function resultsTable(runs) {
       html("b", { style: { background, left: `${100 * rate}%` } }),
     );
     const cells = [
-      [runKey(run), run.name], result.env, html("b", {}, percent(rate)), `${percent(low)} to ${percent(high)}`, bar,
+      [runKey(run), run.name], result.name ?? result.env, html("b", {}, percent(rate)), `${percent(low)} to ${percent(high)}`, bar,
       result.tasks, result.episodes, result.errors, number(result.reward), number(result.turns),
     ];
     return html("tr", {}, cells.map((cell) => html("td", {}, cell)));

@@ -38,22 +38,26 @@ class EpisodeList {
   }
 
   load(feed) {
-    const seen = new Map();
+    const seen = new Map(), scrolled = $("list").scrollTop, topmost = this.shown[Math.floor(scrolled / ROW_HEIGHT)];
     this.feed = feed;
     this.all = feed.items.flatMap((item, place) => {
       const name = JSON.stringify([item.step, item.phase, item.env, item.task]);
       seen.set(name, (seen.get(name) ?? -1) + 1);
       const tree = { ...item, place, repeat: seen.get(name) };
-      return item.episodes.map(([outcome, reward, turns, ending, error], index) =>
-        ({ tree, index, outcome, reward, turns, ending, error }));
+      return item.episodes.map(([outcome, reward, turns, ending, error, guided], index) =>
+        ({ tree, index, outcome, reward, turns, ending, error, guided }));
     });
     const limited = (row) => row.outcome !== "error" && row.ending !== "terminated";
-    this.offer("env", "Any environment", (row) => [row.tree.env]);
-    this.offer("outcome", "Any outcome", (row) => [row.outcome, limited(row) && row.ending]);
-    this.offer("error", "Any or no error", (row) => [row.error]);
-    this.offer("phase", "Any phase", (row) => [row.tree.phase]);
+    this.offer("env", "Environment", (row) => [row.tree.env]);
+    this.offer("outcome", "Outcome", (row) => [row.outcome, limited(row) && row.ending]);
+    this.offer("error", "Error", (row) => [row.error]);
+    this.offer("phase", "Phase", (row) => [row.tree.phase]);
     this.mixed = new Set(feed.items.map((item) => item.env)).size > 1;
     this.filter();
+    if (!scrolled || !topmost) return;
+    // New episodes must not move the rows that someone has scrolled to.
+    const key = keyOf(topmost), place = this.shown.findIndex((row) => row.tree.task === topmost.tree.task && keyOf(row) === key);
+    if (place >= 0) $("list").scrollTop = place * ROW_HEIGHT + (scrolled % ROW_HEIGHT);
   }
 
   offer(id, anything, valuesOf) {
@@ -108,7 +112,8 @@ class EpisodeList {
   }
 
   describe() {
-    const scored = this.shown.filter((row) => row.outcome !== "error"), errors = this.shown.length - scored.length;
+    const scored = this.shown.filter((row) => row.outcome !== "error" && !row.guided); // help must not pass for skill
+    const errors = this.shown.filter((row) => row.outcome === "error").length;
     const part = this.shown.length < this.all.length ? `${this.shown.length.toLocaleString("en")} of ` : "";
     return [
       part + counted(this.all.length, "episode") + (this.feed.whole ? "" : " so far"),
@@ -143,7 +148,7 @@ class EpisodeList {
         class: classes("row", place > 0 && this.shown[place - 1].tree !== tree && "first"),
         role: "option",
         "aria-selected": String(row === this.chosen),
-        title: [`${tree.env}, task ${tree.task}`, row.error].filter(Boolean).join("\n"),
+        title: [`${tree.env}, task ${tree.task}`, row.guided && "Played with guidance", row.error].filter(Boolean).join("\n"),
         style: { top: `${place * ROW_HEIGHT}px` },
         onclick: () => this.choose(row),
       },

@@ -70,7 +70,7 @@ function tokenSpans(action, credit) {
 
 function actionBlock(action, credit) {
   const scored = action.logprobs.length > 0, spelt = scored && action.pieces, asWritten = scored || $("raw").checked;
-  const unread = action.messages.flatMap((message) => message.calls ?? []).filter((call) => !action.text.includes(call));
+  const calls = $("raw").checked ? action.messages.flatMap((message) => message.calls ?? []) : [];
   return said(
     "assistant",
     spelt ? textBlock(tokenSpans(action, credit)) : asWritten ? textBlock(action.text) : action.messages.map(messageBody),
@@ -82,7 +82,7 @@ function actionBlock(action, credit) {
       action.version !== null && html("span", {}, `policy version ${action.version}`),
       action.reused > 0 && html("span", {}, `first ${action.reused} from the action it branches from`),
       action.stop === "length" && html("span", { class: "error" }, "cut off at the token limit"),
-      asWritten && unread.map((call) => html("span", {}, `read as ${shorten(call, 120)}`)),
+      calls.map((call) => html("span", {}, `read as ${shorten(call, 120)}`)),
     ),
   );
 }

@@ -1,6 +1,6 @@
 // Draws a laid-out tree, from the prompt on the left to each episode's outcome on the right.
 
-const TREE = { margin: 12, top: 26, root: 58, leaf: 66, box: 22, character: 6.65 };
+const TREE = { margin: 12, top: 26, root: 58, leaf: 72, box: 22, character: 6.65 };
 
 function advantageColour(value, scale, neutral = "--neutral") {
   if (value === null) return neutral === "--neutral" ? "var(--panel)" : `var(${neutral})`;
@@ -13,7 +13,7 @@ const nodeText = (node) => node.messages.map(messageText).join("\n") || node.tex
 
 function boxLabel(box) {
   const { action } = box;
-  const text = box.source && action.pieces ? `…${action.pieces.slice(action.reused).join("")}` : nodeText(action);
+  const text = box.source && action.pieces ? `…${action.pieces.slice(action.reused).join("")}` : action.label;
   return (box.rewritten ? "↻ " : "") + text.slice(0, 400).replace(/\s+/g, " ").trim();
 }
 
@@ -37,7 +37,7 @@ function boxTip({ tree, credited }, box) {
 function drawTree(layout, tip, chosenEpisode, pick) {
   const { tree, boxes, leaves, scale } = layout, panel = $("tree");
   const on = new Set(pathTo(tip)), start = TREE.margin + TREE.root;
-  const column = clamp((panel.clientWidth - start - TREE.leaf - TREE.margin - 16) / (layout.depth || 1), 26, 230);
+  const column = clamp((panel.clientWidth - start - TREE.leaf - TREE.margin - 18) / (layout.depth || 1), 26, 230);
   const gap = clamp(column * 0.16, 12, 28), pitch = clamp((panel.clientHeight - TREE.top - 8) / layout.rows, 27, 42);
   const left = (box) => (box.turn ? start + (box.depth - 1) * column + gap + box.indent * (column - gap) : TREE.margin);
   const right = (box) => start + box.depth * column;
@@ -71,12 +71,13 @@ function drawTree(layout, tip, chosenEpisode, pick) {
   }
   function drawLeaf({ box, episode: index, row }) {
     const episode = tree.episodes[index], outcome = outcomeOf(episode), x = right(box) + gap;
+    const rounded = Math.abs(episode.reward) >= 0.005 ? +episode.reward.toFixed(2) : episode.reward;
     const chosen = index === chosenEpisode && box === tip;
     return svg(
       "g",
       { class: classes("leaf", outcome, chosen && "on"), tip: () => shorten(verdictOf(episode), 400), onclick: () => pick(box, index) },
-      svg("rect", { x, y: middle(row) - TREE.box / 2, width: TREE.leaf - 8, height: TREE.box, rx: 11 }),
-      svg("text", { x: x + 7, y: middle(row) + 4 }, `${MARKS[outcome]} ${outcome === "error" ? "error" : number(episode.reward)}`),
+      svg("rect", { x, y: middle(row) - TREE.box / 2, width: TREE.leaf - 6, height: TREE.box, rx: 11 }),
+      svg("text", { x: x + 5, y: middle(row) + 4 }, `${MARKS[outcome]} ${outcome === "error" ? "error" : number(rounded)}`),
     );
   }
   const leafEdge = ({ box, row }) =>
@@ -85,7 +86,7 @@ function drawTree(layout, tip, chosenEpisode, pick) {
     svg("text", { class: "turn-number", x: start + turn * column + gap + 1, y: 20 }, column > 70 && "turn ", turn + 1));
   // Lower edges first, so that each stretch of a shared upright has the colour of the branch that it leads to.
   const linked = boxes.filter((box) => box.parent).sort((a, b) => on.has(a) - on.has(b) || b.row - a.row);
-  const size = { width: start + layout.depth * column + gap + TREE.leaf - 6, height: TREE.top + layout.rows * pitch + 4 };
+  const size = { width: start + layout.depth * column + gap + TREE.leaf, height: TREE.top + layout.rows * pitch + 4 };
   const { scrollLeft, scrollTop } = panel;
   put(panel, svg("svg", size, numbers, leaves.map(leafEdge), linked.map(edge), boxes.map(drawBox), leaves.map(drawLeaf)));
   const y = middle(tip.row);
