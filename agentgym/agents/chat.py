@@ -79,10 +79,11 @@ class Chat:
             system = shown.pop(0).content if shown[0].role == "system" else ""
             shown.insert(0, Message("system", f"{system}\n\n{describe_tools(tools)}".lstrip()))
         if shown[0].role == "system" and not self.template.has_system_role:
-            shown[:2] = [replace(shown[1], content=f"{shown[0].content}\n\n{shown[1].content}")]
+            count = 2 if shown[1:] and shown[1].role == "user" else 1
+            shown[:count] = [Message("user", "\n\n".join(message.text for message in shown[:count]))]
         text = self.template.render(self._conversation(shown, tools), () if self.tool_format == "compact" else tools)
         tokens, _, text = self.template.encode(text)
-        return Node(None, "prompt", tuple(messages), text, tuple(tokens))
+        return Node(None, "prompt", tuple(messages), text, tuple(tokens), tools=tuple(tools))
 
     def action(self, context: Node, completion: Completion, tools: Sequence[Schema], stop: Sequence[str] = ()) -> Node:
         """The sampled tokens as they are, with the message that they spell."""
@@ -151,7 +152,7 @@ class Chat:
         located: dict[str, list[Span]] = {"content": [], "warning": []}
         for index, message in enumerate(messages):
             for part, found in located.items():
-                if getattr(message, part):
+                if getattr(message, part) and message.role != "assistant":
                     marked: dict[str, Any] = {part: "\ue000"}
                     other = self._bridge([*messages[:index], replace(message, **marked), *messages[index + 1 :]])
                     found += _tokens_within(spans, _difference(text, other))
@@ -163,7 +164,7 @@ class Chat:
 
     def _bridge(self, messages: Sequence[Message]) -> str:
         """What the template writes after the last token of a reply's content, from its end of turn on."""
-        native = self.tool_format != "compact" and messages[0].role == "tool"
+        native = self.tool_format != "compact" and bool(messages) and messages[0].role == "tool"
         reply = Message("assistant", tool_calls=[_PROBE_CALL]) if native else Message("assistant", MARK)
         text = self.template.render(self._conversation([Message("user", "a"), reply, *messages], ()))
         text = text.partition(MARK)[2]
@@ -179,6 +180,8 @@ class Chat:
                 calls = [write_example_call(call, tools) for call in message.tool_calls]
                 text = "\n".join(filter(None, [message.warning, message.content, *calls]))
                 entry = {"role": "user" if message.role == "tool" else message.role, "content": escape(text)}
+            if conversation and entry["role"] == "system" and not self.template.has_late_system_role:
+                entry["role"] = "user"
             if conversation and entry["role"] == conversation[-1]["role"] == "user":
                 conversation[-1]["content"] += "\n" + entry["content"]  # many templates insist that roles alternate
             else:

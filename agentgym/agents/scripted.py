@@ -23,7 +23,7 @@ class ScriptedAgent:
         self._choose = choose
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Node:
-        return Node(None, "prompt", tuple(messages), observation_text(messages))
+        return Node(None, "prompt", tuple(messages), observation_text(messages), tools=tuple(tools))
 
     async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node:
         message = Message.from_action(await self._choose(context, env, seed))

@@ -35,6 +35,8 @@ class Template:
         self._control_pattern = re.compile("|".join(map(re.escape, self.control)) or "(?!)")
         user, system = {"role": "user", "content": "a"}, {"role": "system", "content": MARK}
         self.has_system_role = MARK in (self.try_render([system, user]) or "")
+        late = self.try_render([user, {"role": "assistant", "content": "REPLY0"}, system, user]) or ""
+        self.has_late_system_role = MARK in late.partition("REPLY0")[2]
         after_reply = self.render([user, {"role": "assistant", "content": MARK}, user]).partition(MARK)[2]
         ending = self._control_pattern.match(after_reply.lstrip())
         self.end_of_turn = ending[0] if ending else ""

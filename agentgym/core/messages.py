@@ -102,6 +102,27 @@ class Message:
         return "\n".join(filter(None, [self.warning, self.content, *map(str, self.tool_calls)]))
 
 
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    """The next context as `info["request"]`, from an environment that keeps the history itself."""
+
+    messages: tuple[Message, ...]
+    after: int | None = None
+    """The turn whose action these messages follow. None if they are a whole conversation."""
+    tools: tuple[Schema, ...] = ()
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ChatReply(Message):
+    """The action for a `ChatRequest`, with what a server would say of it."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cut_short: bool = False
+
+
 Action: TypeAlias = str | ToolCall | Message | Sequence[ToolCall] | Mapping[str, Any]
 
 
@@ -116,6 +137,10 @@ def _openai_call(call: object) -> ToolCall:
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function", call), Mapping):
         return ToolCall("", error="a call must be an object with a name and arguments")
     return ToolCall.from_raw(function.get("name"), function.get("arguments", {}), str(call.get("id") or ""))
+
+
+def before_stop(text: str, stop: Sequence[str]) -> str:
+    return text[: min((text.index(string) for string in stop if string in text), default=None)]
 
 
 def observation_entry(message: Message) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from agentgym.core.env import Step
 from agentgym.core.errors import InfrastructureError
-from agentgym.core.messages import Message, observation_messages
+from agentgym.core.messages import ChatRequest, Message, observation_messages
 from agentgym.core.rewards import finite
 
 _INFO = (dict, Mapping)  # the first is the quick test
@@ -20,10 +21,15 @@ class Result:
     terminated: bool
     truncated: bool
     success: bool
+    request: ChatRequest | None = None
 
     @property
     def ended(self) -> bool:
         return self.terminated or self.truncated
+
+
+def read_request(info: Mapping[str, Any]) -> ChatRequest | None:
+    return request if isinstance(request := info.get("request"), ChatRequest) else None
 
 
 def read_step(step: Step) -> Result:
@@ -46,4 +52,4 @@ def read_step(step: Step) -> Result:
     messages = observation_messages(observation, info)
     if not messages and not ended:
         messages = (Message("user", ""),)  # the agent is owed a turn even if there is nothing to say
-    return Result(messages, turn, outcome, bool(terminated), bool(truncated), success)
+    return Result(messages, turn, outcome, bool(terminated), bool(truncated), success, read_request(info))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,12 +11,13 @@ from agentgym.agents.agent import Agent
 from agentgym.core.concurrency import finish_anyway
 from agentgym.core.env import Env
 from agentgym.core.errors import ConfigError, DamagedError, ForkError, InfrastructureError, describe
-from agentgym.core.messages import Message, observation_text
+from agentgym.core.messages import ChatRequest, Message, Schema, observation_text
 from agentgym.core.seeds import derive_seed
-from agentgym.core.steps import Result, read_step
+from agentgym.core.steps import Result, read_request, read_step
 from agentgym.core.tasks import Task
 from agentgym.core.tree import Ending, Episode, Node, Turn
 from agentgym.core.wrappers import innermost
+from agentgym.rollout.requests import as_reply, cut_at_stop, news, said, stopping_at
 from agentgym.rollout.settings import RolloutSettings
 
 _log = logging.getLogger("agentgym")
@@ -70,14 +71,12 @@ class Stage:
     def context_limit(self) -> int:
         return min(self.settings.max_context_tokens, self.agent.context_length or self.settings.max_context_tokens)
 
-    def prompt(self, env: Env, observation: str) -> Node:
-        """The root, rendered once for all the episodes that begin alike."""
-        system = [Message("system", env.system_prompt)] if env.system_prompt else []
-        messages = [*system, *env.examples, Message("user", observation)]
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Node:
+        """A root, rendered once for all the episodes that begin alike."""
         for key, node in self.prompts:
-            if key == (messages, env.tools):
+            if key == (messages, tools):
                 return node
-        self.prompts.append(((messages, env.tools), node := self.agent.prompt(messages, env.tools)))
+        self.prompts.append(((messages, tools), node := self.agent.prompt(messages, tools)))
         return node
 
 
@@ -92,6 +91,9 @@ class Attempt:
         self.gave_up = False
         """On a call, which must then never be run again."""
         self._env: Env | None = None
+        self._requested: Node | None = None  # the next context, if the environment keeps the history itself
+        self._max_tokens = stage.settings.max_turn_tokens
+        self._stop: Sequence[str] = ()
 
     @property
     def env(self) -> Env:
@@ -106,12 +108,12 @@ class Attempt:
     def context(self) -> Node:
         """Where the next action goes."""
         assert self.prompt is not None
-        return (self.turns[-1].observation if self.turns else None) or self.prompt
+        return self._requested or (self.turns[-1].observation if self.turns else None) or self.prompt
 
     @property
     def room(self) -> int:
         """Tokens for the next action."""
-        return min(self._stage.settings.max_turn_tokens, self._stage.context_limit - self.context.length)
+        return min(self._max_tokens, self._stage.context_limit - self.context.length)
 
     def seed(self, *label: int | str) -> int:
         """For the next action. A second draw at the same place needs a label of its own."""
@@ -128,12 +130,15 @@ class Attempt:
         """The agent's next action, or the one given, timed and not yet taken."""
         began = time.perf_counter()
         action = await (acting or self.agent.act(self.context, self.env, self.seed(), self.room))
-        return Turn(action, policy_seconds=time.perf_counter() - began)
+        return Turn(
+            cut_at_stop(action, self._stop, self.agent) if self._stop else action,
+            policy_seconds=time.perf_counter() - began,
+        )
 
     async def step(self, turn: Turn) -> Result:
         began = time.perf_counter()
         self.turns.append(turn)  # kept even if the step never returns
-        result = await _step(self.env, turn.action)
+        result = await self._send(turn.action)
         observation = self._observe(turn.action, result)
         seconds = time.perf_counter() - began
         self.turns[-1] = Turn(turn.action, observation, result.turn_rewards, turn.policy_seconds, seconds)
@@ -145,6 +150,7 @@ class Attempt:
     async def go_to(self, point: Point | None) -> None:
         """Be at a kept point, which stays open, or at the start."""
         self.prompt, self.turns, self.fits = point.prompt if point else None, list(point.turns if point else ()), True
+        self._requested = None
         await self.close()
         try:
             async with asyncio.timeout(self._stage.settings.episode_timeout) as limit:
@@ -167,19 +173,33 @@ class Attempt:
     async def _reset(self) -> None:
         """Start the task, and replay the turns that are already there."""
         env, stage = self.env, self._stage
-        observation, _ = await env.areset(seed=stage.seed, options={"task": stage.task})
+        observation, info = await env.areset(seed=stage.seed, options={"task": stage.task})
         if getattr(getattr(env, "task", None), "id", None) != stage.task:
             # Otherwise held-out tasks would be trained on, with nothing to show it.
             raise ConfigError("reset() ignored the task it was given. Call super().reset(seed=seed, options=options).")
         if not isinstance(observation, str):
             raise ConfigError(f"reset() must return (text, info), and its observation is {observation!r:.60}.")
-        prompt = stage.prompt(env, f"{observation}\n\n{self._guidance}" if self._guidance else observation)
+        request = read_request(info) if isinstance(info, Mapping) else None
+        if request is None:
+            system = [Message("system", env.system_prompt)] if env.system_prompt else []
+            task = Message("user", f"{observation}\n\n{self._guidance}" if self._guidance else observation)
+            prompt = stage.prompt([*system, *env.examples, task], env.tools)
+        elif self._guidance:
+            raise ConfigError('A program writes its own prompts, so it cannot be given guidance. Use sampler="chain".')
+        else:
+            prompt = self._follow(request)
         same = self.prompt in (None, prompt)
         self.prompt, stage.fields = prompt, env.task
-        for turn in self.turns:
-            result = await _step(env, turn.action)
+        for index, turn in enumerate(self.turns):
+            if not (same := same and (request is None or said(self.context) == said(turn.action.parent))):
+                break
+            result = await self._send(turn.action)
             assert turn.observation is not None
-            same = same and not result.ended and result.messages == turn.observation.messages
+            if result.request is None:
+                same = not result.ended and result.messages == turn.observation.messages
+            else:
+                same = news(result.request, index) == turn.observation.messages
+                self._follow(result.request, turn.observation if result.request.after == index else None)
         if not same:
             raise InfrastructureError("A replay took another course than the episode. Set replayable = False.")
 
@@ -187,14 +207,36 @@ class Attempt:
         """Of an observation that leaves no room for a reply, only the text is kept."""
         if result.ended and not any(message.text for message in result.messages):
             return None
-        node = self.agent.observe(action, result.messages)
+        if result.request is not None:
+            node = self._follow(result.request)
+            messages = news(result.request, len(self.turns) - 1)
+        elif self._requested is not None:  # a program's output, which no model reads
+            return _unread(action, result.messages)
+        else:
+            node, messages = self.agent.observe(action, result.messages), result.messages
         self.fits = node.length < self._stage.context_limit
-        return node if self.fits else Node(action, "observation", result.messages, observation_text(result.messages))
+        return node if self.fits and node.parent is action else _unread(action, messages)
+
+    def _follow(self, request: ChatRequest, recorded: Node | None = None) -> Node:
+        """Move to a request's context: below the tokens of the action that it follows, or at a new root."""
+        stage, most = self._stage, self._stage.settings.max_turn_tokens
+        self._max_tokens = min(most, request.max_tokens or most)
+        self.agent, self._stop = stopping_at(stage.agent, request.stop), request.stop
+        if request.after is None:
+            self._requested = stage.prompt(request.messages, request.tools)
+        else:
+            self._requested = recorded or self.agent.observe(self.turns[request.after].action, request.messages)
+        return self._requested
+
+    async def _send(self, action: Node) -> Result:
+        env, [message] = self.env, action.messages
+        if self._requested is not None:
+            message = as_reply(action, self.agent)
+        return read_step(await env.astep(message if message.tool_calls or env.reads_reasoning else message.content))
 
 
-async def _step(env: Env, action: Node) -> Result:
-    [message] = action.messages
-    return read_step(await env.astep(message if message.tool_calls or env.reads_reasoning else message.content))
+def _unread(action: Node, messages: tuple[Message, ...]) -> Node:
+    return Node(action, "observation", messages, observation_text(messages))
 
 
 async def close_env(env: Env) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from agentgym.agents.agent import Agent
+from agentgym.agents.endpoint import ContextFull
 from agentgym.core.env import Env
 from agentgym.core.errors import ConfigError, DamagedError, ForkError, describe
 from agentgym.core.steps import Result
@@ -91,6 +92,8 @@ class TaskRunner:
                 if not limit.expired():
                     raise
                 return attempt.episode("time_limit")
+            except ContextFull:  # how an agent that has no tokens of its own finds out
+                return attempt.episode("token_limit")
         finally:
             await attempt.close()
 

@@ -1,0 +1,66 @@
+"""Finds where a program's request belongs among the replies that it has had."""
+
+from dataclasses import dataclass, replace
+
+from agentgym.core.messages import ChatRequest, Message, Schema, ToolCall
+from agentgym.interop.chat_protocol import write_arguments
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    conversation: list[object]
+    tools: tuple[Schema, ...]
+    echoes: list[object]
+    """The forms in which the reply may come back."""
+    call_ids: list[str]
+    """As the agent named the calls."""
+
+
+class History:
+    def __init__(self) -> None:
+        self._exchanges: list[_Exchange] = []
+        self._calls = 0
+
+    def __len__(self) -> int:
+        return len(self._exchanges)
+
+    def add(self, request: ChatRequest, reply: Message) -> Message:
+        """Record a turn. Returns the reply with call ids that no other turn has, since programs rely on that."""
+        # Nine letters and digits, which is what the strictest chat templates take.
+        calls = [replace(call, id=f"call{self._calls + n:05d}") for n, call in enumerate(reply.tool_calls)]
+        self._calls += len(calls)
+        sent = replace(reply, tool_calls=tuple(map(_as_read_back, calls)))
+        echoes = [_key(replace(sent, content=reply.content + stop)) for stop in ("", *request.stop)]
+        ids = [call.id for call in reply.tool_calls]
+        self._exchanges.append(_Exchange(list(map(_key, request.messages)), request.tools, echoes, ids))
+        return replace(reply, tool_calls=tuple(calls))
+
+    def place(self, request: ChatRequest) -> ChatRequest:
+        """The request as a sequel to the last reply that it repeats with all that came before, if there is one."""
+        conversation = list(map(_key, request.messages))
+        sequels = [
+            (count, turn)
+            for turn, exchange in enumerate(self._exchanges)
+            if (count := len(exchange.conversation)) < len(conversation)
+            and conversation[count] in exchange.echoes
+            and conversation[:count] == exchange.conversation
+            and request.tools == exchange.tools
+        ]
+        if not sequels:
+            return request
+        count, turn = max(sequels)
+        echoed = (call.id for call in request.messages[count].tool_calls)
+        own: dict[str | None, str] = dict(zip(echoed, self._exchanges[turn].call_ids, strict=True))
+        news = tuple(replace(m, call_id=own.get(m.call_id, m.call_id)) for m in request.messages[count + 1 :])
+        return replace(request, messages=news, after=turn)
+
+
+def _as_read_back(call: ToolCall) -> ToolCall:
+    return ToolCall.from_raw(call.name or "unknown", write_arguments(call))
+
+
+def _key(message: Message) -> object:
+    """What must be the same for two messages to count as one. Clients respace replies, and rename calls."""
+    if message.role != "assistant":
+        return message.role, message.content
+    return message.content.split(), [(call.name, call.error or call.arguments) for call in message.tool_calls]

@@ -1,0 +1,194 @@
+"""OpenAI's chat completions, from the server's side: reads a request, and writes a reply whole or as a stream."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from agentgym.core.errors import AgentGymError
+from agentgym.core.messages import ChatReply, ChatRequest, Message, Schema, ToolCall, before_stop
+
+MODEL = "agentgym"
+
+# Options that change what a reply must be, with the values that ask for nothing. Those that only steer
+# sampling, such as temperature, are passed over: a token must come from the distribution that is trained.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "logprobs": (False,),
+    "tool_choice": ("auto", "none"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "functions": ([],),
+    "web_search_options": (),
+}
+
+
+class BadRequest(AgentGymError):
+    """A request that is not valid, perhaps because of what the model wrote earlier."""
+
+
+class Unsupported(BadRequest):
+    """A request for something that the proxy cannot give, whatever the model writes."""
+
+
+class _Part(BaseModel):
+    type: str
+    text: str = ""
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _Call(BaseModel):
+    id: str = ""
+    function: _Function
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+    def read(self) -> Message:
+        parts = self.content if isinstance(self.content, list) else [_Part(type="text", text=self.content or "")]
+        if other := next((part.type for part in parts if part.type != "text"), None):
+            raise Unsupported(f"The proxy takes only text, and a message has a part of type {other!r:.40}.")
+        text = "\n".join(part.text for part in parts)
+        calls = [ToolCall.from_raw(c.function.name, c.function.arguments, c.id) for c in self.tool_calls or ()]
+        if self.role == "tool":
+            return Message("tool", text, call_id=self.tool_call_id or "")
+        return Message("system" if self.role == "developer" else self.role, text, tuple(calls))
+
+
+class _Parameters(BaseModel):
+    properties: dict[str, dict[str, Any]] = {}
+
+
+class _Signature(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: _Parameters | None = None
+
+
+class _Tool(BaseModel):
+    type: str = "function"
+    function: _Signature | None = None
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    model: str | None = None
+    tools: list[_Tool] | None = None
+    parallel_tool_calls: bool | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: str | list[str] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A request with its whole conversation, and how the client wants the reply."""
+
+    request: ChatRequest
+    model: str
+    stream: bool
+    streams_usage: bool
+    one_call: bool
+
+
+def read_body(data: bytes) -> Asked:
+    try:
+        body = _Body.model_validate(raw := json.loads(data))
+    except ValidationError as error:
+        problem = max(error.errors(), key=lambda found: len(found["loc"]))
+        raise BadRequest(f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {problem['msg']}.") from None
+    except (ValueError, RecursionError):
+        raise BadRequest("The request is not valid JSON.") from None
+    for name, plain in _UNSUPPORTED.items():
+        if raw.get(name) is not None and raw[name] not in plain:
+            raise Unsupported(f"The proxy does not support {name}={raw[name]!r:.60}. Leave it out of the request.")
+    if any(tool.type != "function" or tool.function is None for tool in body.tools or ()):
+        raise Unsupported('The proxy supports only tools of the form {"type": "function", "function": {...}}.')
+    request = ChatRequest(
+        tuple(message.read() for message in body.messages),
+        tools=() if raw.get("tool_choice") == "none" else tuple(map(_schema, raw.get("tools") or ())),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop or ())),
+    )
+    usage = bool(body.stream_options and body.stream_options.include_usage)
+    return Asked(request, body.model or MODEL, bool(body.stream), usage, body.parallel_tool_calls is False)
+
+
+def _schema(tool: Schema) -> Schema:
+    """From the client's own object, whose order of keys a chat template shows to the model."""
+    return {"type": "function", "function": {key: part for key, part in tool["function"].items() if part is not None}}
+
+
+def as_sent(action: Message, asked: Asked) -> Message:
+    """What of an action the client gets. A reply never holds its stop string."""
+    calls = action.tool_calls[:1] if asked.one_call else action.tool_calls
+    return replace(action, content=before_stop(action.content, asked.request.stop), tool_calls=calls)
+
+
+def write_arguments(call: ToolCall) -> str:
+    """A call that could not be read gets arguments that are not JSON, as from any server, so it is never run."""
+    if call.error:
+        return f"could not read the call: {call.error}"
+    try:
+        return json.dumps(dict(call.arguments), ensure_ascii=False, default=repr)
+    except TypeError:  # a key that JSON cannot have, inside a value
+        return json.dumps({name: repr(value) for name, value in call.arguments.items()}, ensure_ascii=False)
+
+
+def completion(reply: Message, asked: Asked, id: str) -> dict[str, Any]:
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name or "unknown", "arguments": write_arguments(c)}}
+        for c in reply.tool_calls
+    ]
+    message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if calls else "")}
+    message |= {"tool_calls": calls} if calls else {}
+    message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+    told = reply if isinstance(reply, ChatReply) else ChatReply("assistant")
+    finish = "length" if told.cut_short else "tool_calls" if calls else "stop"
+    return {
+        "id": id,
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": asked.model,
+        "choices": [{"index": 0, "message": message, "finish_reason": finish, "logprobs": None}],
+        "usage": {
+            "prompt_tokens": told.prompt_tokens,
+            "completion_tokens": told.completion_tokens,
+            "total_tokens": told.prompt_tokens + told.completion_tokens,
+        },
+    }
+
+
+def events(whole: dict[str, Any], asked: Asked) -> Iterator[str]:
+    """A finished completion as server-sent events."""
+    [choice] = whole["choices"]
+    delta = dict(choice["message"])
+    if "tool_calls" in delta:
+        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
+    chunks: list[dict[str, Any]] = [
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+        *([{"choices": [], "usage": whole["usage"]}] if asked.streams_usage else []),
+    ]
+    for chunk in chunks:
+        yield f"data: {json.dumps(whole | {'object': 'chat.completion.chunk', 'usage': None} | chunk)}\n\n"
+    yield "data: [DONE]\n\n"

@@ -1,0 +1,180 @@
+"""The user's own agent as an environment: each of its chat requests is an observation, and an action is the reply."""
+
+import asyncio
+import copy
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agentgym.core import rewards
+from agentgym.core.access import Access
+from agentgym.core.env import Env, Info, Start, Step, not_running
+from agentgym.core.errors import ConfigError, InfrastructureError, require_extra, suggest
+from agentgym.core.messages import Action, Message, observation_entry, observation_text
+from agentgym.core.options import check_seconds, check_switch
+from agentgym.core.tasks import Data, Task, load_tasks
+from agentgym.interop.chat_history import History
+from agentgym.interop.chat_protocol import as_sent, completion
+from agentgym.interop.programs import Exit, Job, ProgramSource, read_program
+from agentgym.interop.proxy import Proxy, Waiting, answer
+from agentgym.interop.web import running
+
+
+class ProgramEnv(Env):
+    """Runs a program that uses the `openai` client on each task, with the agent as its model, and grades its output.
+
+    Args:
+        program: A command, which reads the prompt from standard input or as an argument `"{prompt}"` and prints
+            its answer. Or `function(prompt, base_url, api_key)`, sync or async, which returns it.
+        data: A task file, `hf:NAME[:CONFIG]:SPLIT`, a list of rows, or another environment's `tasks`.
+        reward: `reward(output, task)`, or a dict of them by name. By default an exact match with `answer`.
+        success: `success(output, task)`. Defaults to an outcome reward of at least 1.
+        fields: The task's fields that the program may see: keywords of a function, or JSON in `AGENTGYM_FIELDS`.
+        keep_env: Environment variables that a command gets although they look like API keys.
+        replayable: Whether the same replies always make the program do the same, and running it again is harmless.
+            Tree samplers need this.
+        heldout: The share of tasks to hold out, or a second task file.
+        prompt_field: The column that holds the prompt, if not `prompt` or `question`.
+        timeout: Seconds that the program may work without making a request or ending, or None.
+        reward_timeout: Seconds before a reward function counts as failed, or None.
+    """
+
+    forkable = False
+    blocking = False
+    reads_reasoning = True
+
+    def __init__(
+        self,
+        program: ProgramSource,
+        data: Data,
+        reward: rewards.Rewards | None = None,
+        *,
+        success: Callable[[str, Task], Any] | None = None,
+        fields: Sequence[str] = (),
+        keep_env: Sequence[str] = (),
+        replayable: bool = False,
+        heldout: float | Data | None = None,
+        prompt_field: str | None = None,
+        timeout: float | None = 600.0,
+        reward_timeout: float | None = 60.0,
+    ) -> None:
+        require_extra("serve", "Running your own agent", "uvicorn")
+        self._fields = _names("fields", fields)
+        self._program = read_program(program, self._fields, _names("keep_env", keep_env))
+        self._reward = rewards.by_name(reward, "reward", "outcome") or {"outcome": rewards.exact_match}
+        self._success = success
+        self.replayable = check_switch("replayable", replayable)
+        self.timeout = check_seconds("timeout", timeout)
+        self.reward_timeout = check_seconds("reward_timeout", reward_timeout)
+        self.tasks = tasks = load_tasks(data, heldout=heldout, prompt_field=prompt_field)
+        if not reward:
+            rewards.check_answers(tasks)
+        self._shown(tasks[0])
+        self._run: asyncio.Task[Exit] | None = None
+        self._waiting: Waiting | None = None
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        await self.aclose()
+        _, info = await super().areset(seed=seed, options=options)
+        self._proxy, self._history, self._gave_up = Proxy(), History(), False
+        self._run = asyncio.create_task(self._serve(self._proxy, self.task))
+        event = await self._next()
+        if event is None:
+            raise InfrastructureError(f"The program made no request in {self.timeout:g} s. {self._program.advice}")
+        if isinstance(event, Exit):
+            how = event.crash or f"ended. {self._program.advice}"
+            raise ConfigError(f"On task {self.task.id}, before its first request, the program {how}")
+        observation, asked = self._observe(event)
+        return observation, info | asked
+
+    async def astep(self, action: Action) -> Step:
+        message = Message.from_action(action)
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
+            raise not_running()
+        reply = self._history.add(waiting.asked.request, as_sent(message, waiting.asked))
+        answer(waiting, completion(reply, waiting.asked, f"chatcmpl-{len(self._history)}"))
+        event = await self._next()
+        if isinstance(event, Waiting):
+            observation, info = self._observe(event)
+            return observation, 0.0, False, False, info
+        if event is None:
+            return _failure(f"The program made no request for {self.timeout:g} s.", "timeout")
+        if event.crash is not None:
+            return _failure(f"The program {event.crash}", "raised")
+        info = await self._grade(event.output)
+        return event.output, math.fsum(info["outcome_rewards"].values()), True, False, info
+
+    async def aclose(self) -> None:
+        run, self._run, self._waiting = self._run, None, None
+        if run is None or run.done():
+            return
+        if run.get_loop() is not asyncio.get_running_loop():  # begun with areset, and ended with the sync close
+            run.get_loop().call_soon_threadsafe(run.cancel)
+            return
+        run.cancel()
+        await asyncio.wait([run])
+
+    def _shown(self, task: Task) -> dict[str, Any]:
+        for name in self._fields:
+            if name not in task:
+                raise ConfigError(f'fields: task {task.id} has no "{name}". {suggest(name, task)}')
+        return {name: copy.deepcopy(task[name]) for name in self._fields}  # episodes share their task
+
+    async def _serve(self, proxy: Proxy, task: Task) -> Exit:
+        key = f"sk-agentgym-{secrets.token_hex(16)}"
+        try:
+            async with running(proxy, Access(token=key)) as url:
+                try:
+                    return await self._program.run(Job(task.prompt, self._shown(task), f"{url}/v1", key))
+                finally:
+                    proxy.close()  # before the server stops, since that waits for every open request
+        finally:
+            proxy.close()
+
+    async def _next(self) -> Waiting | Exit | None:
+        """The program's next request, or its end, or None if it is too slow."""
+        assert self._run is not None
+        try:
+            async with asyncio.timeout(self.timeout):
+                waiting = await self._proxy.next()
+        except TimeoutError:
+            self._gave_up = not self._program.killable
+            await self.aclose()
+            return None
+        if waiting is not None:
+            return waiting
+        ended = await self._run
+        if self._proxy.unsupported and (ended.crash or not self._history):
+            raise ConfigError(f"The program stopped after a request was refused. {self._proxy.unsupported}")
+        return ended
+
+    def _observe(self, waiting: Waiting) -> tuple[str, Info]:
+        self._waiting, self.tools = waiting, waiting.asked.request.tools
+        request = self._history.place(waiting.asked.request)
+        return observation_text(request.messages), {"request": request}
+
+    async def _grade(self, output: str) -> Info:
+        grader, self._grading = rewards.Grader(self.reward_timeout, self._thread), True
+        try:
+            outcome = await grader.score(self._reward, output, self.task)
+            success = math.fsum(outcome.values()) >= 1
+            if self._success is not None:
+                success = await grader.call("success", self._success, output, self.task)
+        finally:
+            self._grading = False
+        return {"outcome_rewards": outcome, "success": bool(success)}
+
+
+def _names(option: str, names: object) -> list[str]:
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"{option} must be a list of names.")
+    return list(names)
+
+
+def _failure(text: str, kind: str) -> Step:
+    """The agent's own: a program's crash or hang follows from what the model told it."""
+    entry = observation_entry(Message("user", text, error=kind))
+    return text, 0.0, kind == "raised", kind == "timeout", {"messages": [entry], "success": False}

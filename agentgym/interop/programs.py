@@ -1,0 +1,168 @@
+"""Runs the user's agent once: a command in a process group of its own, or a function in this process."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from agentgym.core.access import LOOPBACK
+from agentgym.core.concurrency import HomeThread, Raised, call_limited, finish_anyway
+from agentgym.core.errors import ConfigError, InfrastructureError, describe
+from agentgym.core.imports import load_object
+from agentgym.core.tools import is_async
+
+ProgramSource: TypeAlias = str | Sequence[str | os.PathLike[str]] | Callable[..., Any]
+
+MAX_OUTPUT_BYTES = 2**20
+_SHOWN_CHARS = 1000
+_PROMPT = "{prompt}"
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
+_WITHHELD = re.compile(r"^(AZURE_)?OPENAI_|API_?KEY|^AGENTGYM_TOKEN$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: str
+    fields: Mapping[str, Any]
+    base_url: str
+    api_key: str
+
+
+@dataclass(frozen=True)
+class Exit:
+    output: str = ""
+    crash: str | None = None
+
+
+def read_program(source: ProgramSource, fields: Sequence[str], keep_env: Sequence[str]) -> "Command | Function":
+    if isinstance(source, str) and _FUNCTION.fullmatch(source):
+        source = load_object(source)
+    return Function(source, fields) if callable(source) else Command(source, keep_env)
+
+
+class Function:
+    def __init__(self, function: Callable[..., Any], fields: Sequence[str]) -> None:
+        self._function = function
+        self.killable = is_async(function)
+        self.advice = "It must make its client with the base URL and the key that it is given."
+        try:
+            inspect.signature(function).bind("prompt", "base_url", "api_key", **dict.fromkeys(fields))
+        except TypeError as error:
+            signature = ", ".join(["prompt", "base_url", "api_key", *(f"{name}=..." for name in fields)])
+            raise ConfigError(f"The program is called as function({signature}), and cannot be: {error}.") from None
+
+    async def run(self, job: Job) -> Exit:
+        call = functools.partial(self._function, job.prompt, job.base_url, job.api_key, **job.fields)
+        try:
+            result = await call_limited(call, None, None if self.killable else HomeThread())
+        except Raised as raised:
+            if isinstance(raised.error, InfrastructureError):
+                raise raised.error from raised.error.__cause__
+            return Exit(crash=f"raised {describe(raised.error)[:_SHOWN_CHARS]}")
+        return Exit("" if result is None else str(result))
+
+
+class Command:
+    killable = True
+    advice = "It must take its server from OPENAI_BASE_URL and OPENAI_API_KEY, as openai.OpenAI() does."
+
+    def __init__(self, source: object, keep_env: Sequence[str]) -> None:
+        try:
+            words = shlex.split(source) if isinstance(source, str) else source
+            self._words = [os.fsdecode(word) for word in words] if isinstance(words, list | tuple) else []
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"program={source!r:.80} is not a command: {error}.") from None
+        if not self._words:
+            raise ConfigError(f'program={source!r:.80}: give a command, such as ["python", "agent.py"], or a function.')
+        if shutil.which(self._words[0]) is None:
+            raise ConfigError(
+                f'The program "{self._words[0]}" is not on the PATH, or is not executable. '
+                'Name a script with its interpreter, as in ["python", "agent.py"].'
+            )
+        if any(_PROMPT in word and word != _PROMPT for word in self._words):
+            raise ConfigError(f"{_PROMPT} must be an argument by itself, so that no task is ever read as code.")
+        self._keep_env = keep_env
+
+    async def run(self, job: Job) -> Exit:
+        words = [job.prompt if word == _PROMPT else word for word in self._words]
+        loop, output = asyncio.get_running_loop(), _Output()
+        async with contextlib.AsyncExitStack() as afterwards, _process_group() as group:
+            try:
+                process, _ = await loop.subprocess_exec(
+                    lambda: output, *words, env=self._environment(job), process_group=group
+                )
+            except (OSError, ValueError) as error:
+                raise ConfigError(f'The program "{words[0]}" could not be started: {describe(error)}') from error
+            afterwards.callback(process.close)
+            # Bounded, since a child that has left the group can keep the pipes open.
+            afterwards.push_async_callback(asyncio.wait, [output.drained], timeout=1)
+            stdin: Any = process.get_pipe_transport(0)
+            stdin.write(job.prompt.encode(errors="replace"))
+            stdin.close()
+            await output.exited.wait()
+        status = process.get_returncode()
+        if status == 0:
+            return Exit(output.text(1))
+        return Exit(crash=f"ended with status {status}\n{output.text(2)[-_SHOWN_CHARS:]}".strip())
+
+    def _environment(self, job: Job) -> dict[str, str]:
+        real_key = os.environ.get("OPENAI_API_KEY") or None
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name in self._keep_env or not (_WITHHELD.search(name) or value == real_key)
+        }
+        direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
+        return inherited | {
+            "OPENAI_BASE_URL": job.base_url,
+            "OPENAI_API_BASE": job.base_url,  # the name that LangChain and LiteLLM read
+            "OPENAI_API_KEY": job.api_key,
+            "AGENTGYM_FIELDS": json.dumps(dict(job.fields), default=str),
+            "NO_PROXY": direct,
+            "no_proxy": direct,
+        }
+
+
+class _Output(asyncio.SubprocessProtocol):
+    """Keeps the end of each stream."""
+
+    def __init__(self) -> None:
+        self.exited, self.drained = asyncio.Event(), asyncio.get_running_loop().create_future()
+        self._streams = {1: bytearray(), 2: bytearray()}
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._streams[fd] += data
+        del self._streams[fd][:-MAX_OUTPUT_BYTES]
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drained.set_result(None)
+
+    def text(self, fd: int) -> str:
+        return self._streams[fd].decode(errors="replace").strip()
+
+
+@contextlib.asynccontextmanager
+async def _process_group() -> AsyncIterator[int]:
+    """A group that is killed on leaving. Its leader kills it when its input ends, should we be killed first."""
+    leader = await asyncio.create_subprocess_exec(
+        "/bin/sh", "-c", "read line; kill -s KILL 0", stdin=subprocess.PIPE, env={}, process_group=0
+    )
+    try:
+        yield leader.pid
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader.pid, signal.SIGKILL)
+        await finish_anyway(leader.wait())
