@@ -1,5 +1,6 @@
 """The environment contract: Gymnasium's, in text, with async forms and `fork()`."""
 
+import asyncio
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -156,6 +157,19 @@ def _complete_pair(cls: type[Env], sync_name: str, async_name: str) -> None:
             return run_sync(async_form(self, *args, **kwargs))
 
         setattr(cls, sync_name, sync_twin)
+
+
+async def make_in_thread(make: Callable[[], Env]) -> Env:
+    """A new environment, made in the thread that will run its blocking calls. If cancelled, it is closed there."""
+    thread = HomeThread()
+    making = thread.submit(make)
+    try:
+        env = await asyncio.wrap_future(making)
+    except asyncio.CancelledError:
+        thread.submit(lambda: None if making.cancelled() or making.exception() else making.result().close())
+        raise
+    env._thread = thread
+    return env
 
 
 def not_running() -> AgentGymError:

@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from agentgym.core import rewards
 from agentgym.core.concurrency import GivenUp, Raised, call_limited
@@ -56,7 +56,7 @@ class ToolEnv(Env):
         isolation: "thread" abandons a call at its limit; "process" kills it.
     """
 
-    shared = ("_setup",)
+    shared: ClassVar[Sequence[str]] = ("_setup",)
     _grades_at_turn_limit = False  # for tasks whose result is the state that is left, and not an answer
 
     def __init__(

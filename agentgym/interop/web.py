@@ -6,13 +6,15 @@ import json
 import signal
 import socket
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 from urllib.parse import parse_qs
 
 from agentgym.core.access import Access, Refusal
-from agentgym.core.concurrency import finish_anyway, run_sync
+from agentgym.core.concurrency import finish_anyway
 from agentgym.core.errors import InfrastructureError, require_extra
+from agentgym.interop.loops import LoopThread
 
 Event: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Event]]
@@ -83,16 +85,39 @@ async def running(app: App, access: Access | None = None, port: int = 0) -> Asyn
             await finish_anyway(serving)
 
 
+class Server:
+    """A guarded app that is served from a thread of its own until `close()`."""
+
+    def __init__(self, app: App, access: Access, port: int) -> None:
+        self._loop: LoopThread | None = LoopThread("agentgym-server")
+        self._exits = contextlib.AsyncExitStack()
+        try:
+            self.url = self._loop.submit(self._exits.enter_async_context(running(app, access, port))).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            try:
+                loop.submit(self._exits.aclose()).result()
+            finally:
+                loop.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 def run(app: App, access: Access, port: int, ready: Callable[[str], object]) -> None:
     """Serve the guarded app until Ctrl-C or SIGTERM, and then shut it down in order. `ready` is given the URL."""
-
-    async def serve() -> None:
-        async with running(app, access, port) as url:
-            ready(url)
-            await asyncio.Event().wait()
-
-    with contextlib.suppress(KeyboardInterrupt), _terminate_as_interrupt():
-        run_sync(serve())
+    with contextlib.suppress(KeyboardInterrupt), _terminate_as_interrupt(), Server(app, access, port) as server:
+        ready(server.url)
+        while True:
+            time.sleep(3600)
 
 
 @contextlib.contextmanager
@@ -111,7 +136,7 @@ def _server(app: App, access: Access) -> Any:
     require_extra("serve", "Running a server", "uvicorn")
     import uvicorn
 
-    class Server(uvicorn.Server):
+    class Embedded(uvicorn.Server):
         def capture_signals(self) -> Any:
             return contextlib.nullcontext()  # they belong to the program that we are part of
 
@@ -126,7 +151,7 @@ def _server(app: App, access: Access) -> Any:
         timeout_keep_alive=75,  # longer than clients keep a connection, so that they never send on a closing one
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    return Server(config)
+    return Embedded(config)
 
 
 async def _serve(server: Any, listener: socket.socket) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from agentgym.core.env import Env
+from agentgym.core.errors import ForkError
 from agentgym.core.tasks import Tasks, load_tasks
 from agentgym.core.wrappers import innermost
 from agentgym.envs.mix import Mix
@@ -30,7 +31,7 @@ def survey(make_env: Callable[[], Env], sampler: Sampler) -> Survey:
                 env.reset(seed=0)
                 env.fork().close()
             elif not env.replayable:
-                raise cannot_branch(env)
+                raise ForkError(f"{cannot_branch(env)} {getattr(innermost(env), '_fork_advice', '')}".rstrip())
         if check := getattr(sampler, "check", None):
             check(env)
         name = env.spec.id if env.spec else type(env).__name__

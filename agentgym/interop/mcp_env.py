@@ -1,0 +1,178 @@
+"""`agentgym.McpEnv`: an MCP server's tools as an environment."""
+
+import json
+import os
+import re
+import shlex
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pydantic_core
+
+from agentgym.core import rewards
+from agentgym.core.concurrency import GivenUp, call_limited
+from agentgym.core.env import Start, not_running
+from agentgym.core.errors import AgentGymError, ConfigError, require_extra, suggest
+from agentgym.core.messages import Schema
+from agentgym.core.options import check_seconds, check_switch
+from agentgym.core.tasks import Data, Task
+from agentgym.core.tool_env import ToolEnv
+from agentgym.core.tools import Tool
+from agentgym.interop import wire
+from agentgym.interop.address import Address
+from agentgym.interop.foreign_tools import tool_schemas
+from agentgym.interop.loops import client_loop
+from agentgym.interop.mcp_client import Command, Listing, Session, server_at
+
+_ENVELOPE_DEPTH = 136  # pydantic reads 200 levels, which leaves 64 for the arguments
+
+
+class _ServerTool(Tool):
+    """Its arguments are checked by the server."""
+
+    def __init__(self, own_name: str, schema: Schema, stateful: bool) -> None:
+        self.own_name, self.name, self.schema = own_name, schema["function"]["name"], schema
+        self.is_method, self.is_async = stateful, True
+
+    def bind(self, arguments: Mapping[str, Any], task: Task) -> tuple[list[Any], dict[str, Any]]:
+        try:
+            # What the SDK cannot write or read would end the session, which other episodes may be using.
+            text = wire.dumps(arguments)
+            pydantic_core.from_json("[" * _ENVELOPE_DEPTH + text + "]" * _ENVELOPE_DEPTH, allow_inf_nan=False)
+        except (ValueError, TypeError, RecursionError):
+            raise AgentGymError(f"bad arguments for {self.name}. They must be plain, shallow JSON.") from None
+        return [], json.loads(text)
+
+
+class McpEnv(ToolEnv):
+    """The agent calls an MCP server's tools until it writes text with no call, which is its final answer.
+
+    Args:
+        server: A URL (streamable HTTP), or the command that starts the server (stdio), as text or a list.
+        data: As for `ToolEnv`, like `reward` and all further options.
+        stateless: Whether no call changes what a later one returns. Then episodes share one session and can
+            be forked. Otherwise each has a session of its own, which for a command is a process.
+        allow: The server's tools that the agent may use. By default all.
+        replayable: Whether an episode's calls may be repeated in a new session, so that samplers can branch.
+        token_env: For a URL, the name of the variable that holds its token.
+        environ: For a command, its variables. It inherits only a few, such as PATH and HOME.
+        cwd: For a command, its working folder.
+        start_timeout: Seconds for the server to start and list its tools.
+    """
+
+    shared = ("_server", "_listing", "_own_tools")
+    _fork_advice = "If the MCP server keeps no state, pass stateless=True; if calls may be repeated, replayable=True."
+
+    def __init__(
+        self,
+        server: str | Sequence[str | os.PathLike[str]],
+        data: Data | None = None,
+        reward: rewards.Rewards | None = None,
+        *,
+        stateless: bool = False,
+        allow: Sequence[str] | None = None,
+        replayable: bool = False,
+        token_env: str | None = None,
+        environ: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        start_timeout: float | None = 60.0,
+        **options: Any,
+    ) -> None:
+        require_extra("mcp", "McpEnv", "mcp")
+        if data is None and type(self) is McpEnv:
+            raise ConfigError('This environment has no tasks. Pass data="tasks.jsonl" (in a recipe: env.data=...).')
+        if options.get("isolation") == "process":
+            raise ConfigError("isolation does not apply to an MCP server, which is another process already.")
+        super().__init__(data=data, reward=reward, **options)
+        self.forkable = self._stateless = check_switch("stateless", stateless)
+        self.replayable = check_switch("replayable", replayable)
+        self._start_timeout = check_seconds("start_timeout", start_timeout)
+        self._allow = [name.strip() for name in allow.split(",")] if isinstance(allow, str) else allow
+        self._own_tools, self._own_prompt = self._setup.tools, "system_prompt" in options or bool(self.system_prompt)
+        self._server = server_at(_target(server, token_env, environ, cwd))
+        self._session: Session | None = None
+        self._take(self._server.listing or client_loop().submit(self._server.listed(start_timeout, stateless)).result())
+
+    def _take(self, listing: Listing) -> None:
+        offered = {tool["name"]: tool for tool in listing.tools}
+        for name in self._allow or ():
+            if name not in offered:
+                raise ConfigError(f'The MCP server has no tool "{name}". {suggest(str(name), offered)}')
+        schemas = tool_schemas(tool for name, tool in offered.items() if self._allow is None or name in self._allow)
+        tools: dict[str, Tool] = dict(self._own_tools)
+        for own_name, schema in schemas.items():
+            tool = _ServerTool(own_name, schema, stateful=not self._stateless)
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise ConfigError(
+                    f'Two tools are named "{tool.name}". Rename yours, or leave the server\'s out of allow.'
+                )
+        self._listing, self._setup = listing, replace(self._setup, tools=tools)
+        self.tools = [tool.schema for tool in tools.values()]
+        if not self._own_prompt:
+            self.system_prompt = listing.instructions
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        await McpEnv.aclose(self)
+        loop = client_loop()
+        if self._stateless:
+            await loop.run(self._server.shared(self._start_timeout))
+        else:
+            self._session = session = Session(self._server, own_state=True)
+            self._if_dropped = weakref.finalize(self, lambda: loop.submit(session.close()))
+            self._if_dropped.atexit = False
+            await loop.run(session.open(self._start_timeout))
+        if (listing := self._server.listing) is not None and listing != self._listing:
+            self._take(listing)
+        return await super().areset(seed=seed, options=options)
+
+    async def call_tool(self, name: str, /, **arguments: Any) -> str:
+        """From an async `setup` or `grade`: call any of the server's tools in this episode's session."""
+        session = await self._present_session()
+        return await client_loop().run(session.call(name, arguments))
+
+    async def _present_session(self) -> Session:
+        if self._stateless:
+            return await client_loop().run(self._server.shared(self._start_timeout))
+        if self._session is None:
+            raise not_running()
+        return self._session
+
+    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
+        if not isinstance(tool, _ServerTool):
+            return await super()._invoke(tool, args, kwargs)
+        session = await self._present_session()  # a restart is not on the agent's clock
+        loop, name = client_loop(), tool.own_name
+        try:
+            return str(await call_limited(lambda: loop.run(session.call(name, kwargs)), self.tool_timeout, None))
+        except GivenUp:
+            raise GivenUp(running=True) from None  # a server need not heed a cancellation
+
+    async def aclose(self) -> None:
+        session, self._session, self._running = self._session, None, False
+        if session is not None:
+            self._if_dropped.detach()
+            await client_loop().run(session.close())
+
+
+def _target(
+    server: object, token_env: str | None, environ: Mapping[str, str] | None, cwd: str | os.PathLike[str] | None
+) -> Command | Address:
+    if isinstance(server, str) and re.match(r"\w+://", server):
+        if environ is not None or cwd is not None:
+            raise ConfigError("environ and cwd are for a server that is started by a command, and this is a URL.")
+        return Address.read(server, token_env)
+    if token_env is not None:
+        raise ConfigError("token_env is for a server at a URL. Give a command its secrets in environ.")
+    try:
+        words = shlex.split(server) if isinstance(server, str) else server
+    except ValueError as error:
+        raise ConfigError(f"The server's command cannot be read ({error}). Mend its quotes, or give a list.") from None
+    if not isinstance(words, list | tuple) or not words:
+        raise ConfigError('server must be a URL or a command, such as ["python", "server.py"].')
+    if not isinstance(environ, Mapping | None):
+        raise ConfigError('environ must be a table of variables, such as {"LEVEL": "2"}.')
+    variables = tuple(sorted((str(name), str(value)) for name, value in (environ or {}).items()))
+    return Command(tuple(map(str, words)), variables, str(Path(cwd or ".").expanduser().resolve()))

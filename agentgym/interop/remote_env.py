@@ -1,0 +1,203 @@
+"""`agentgym.RemoteEnv`: an OpenEnv server as an environment."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from agentgym.core.concurrency import finish_anyway
+from agentgym.core.env import Env, Start, Step, not_running
+from agentgym.core.errors import ConfigError, ForkError, InfrastructureError, require_extra
+from agentgym.core.messages import Action, Message
+from agentgym.core.observations import MIN_OBSERVATION_CHARS
+from agentgym.core.options import check_count, check_number, check_seconds, check_switch
+from agentgym.core.seeds import derive_seed
+from agentgym.core.tasks import Data, Task, load_tasks
+from agentgym.interop import wire
+from agentgym.interop.address import Address
+from agentgym.interop.foreign_env import Rules, Translator
+from agentgym.interop.loops import client_loop
+from agentgym.interop.openenv_client import Link, describe_server
+from agentgym.interop.wire import Json, Refused
+
+
+class RemoteEnv(Env):
+    """Each episode is a session on an OpenEnv server.
+
+    `agentgym serve` brings its own tasks, tools and limits, and can fork. The options from `data` on are for
+    any other server.
+
+    Args:
+        url: The server's base URL.
+        token_env: The name of the variable that holds its token.
+        timeout: Seconds to wait for a reply, or for a free session.
+        data: Tasks, whose prompts come before the first observation. By default each seed is a task.
+        heldout: As for `ToolEnv`.
+        system_prompt: Instructions for the agent.
+        reset: Keywords for the server's reset. A task's own `reset` field adds to them.
+        observation: The one field of an observation to show. By default all.
+        success_reward: An episode is a success if its last reward is at least this. By default 1.
+        max_turns: The episode is truncated after this many. By default 50.
+        max_observation_chars: Longer observations lose their middle. By default 4000.
+        replayable: Whether a seed and the actions determine an episode, so that samplers may branch by replay.
+    """
+
+    shared = ("_translator", "_link")
+    _fork_advice = ""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token_env: str | None = None,
+        timeout: float | None = 600.0,
+        data: Data | None = None,
+        heldout: float | Data | None = None,
+        system_prompt: str | None = None,
+        reset: Mapping[str, Any] | None = None,
+        observation: str | None = None,
+        success_reward: float | None = None,
+        max_turns: int | None = None,
+        max_observation_chars: int | None = None,
+        replayable: bool | None = None,
+    ) -> None:
+        require_extra("serve", "RemoteEnv", "websockets")
+        self._address, self._timeout = Address.read(url, token_env), check_seconds("timeout", timeout)
+        self._running, self._turn = False, 0
+        self._translator: Translator | None = None
+        self._new_link()
+        limits = _given(
+            success_reward=success_reward,
+            max_turns=max_turns,
+            observation=observation,
+            max_observation_chars=max_observation_chars,
+        )
+        server = describe_server(self._address)
+        if server.setting is not None and server.tasks is not None:
+            others = _given(data=data, heldout=heldout, system_prompt=system_prompt, reset=reset, replayable=replayable)
+            for name in limits | others:
+                raise ConfigError(f"{self._address} is an agentgym server, so {name} is its own. Set it there.")
+            self.tasks = server.tasks
+            wire.read_setting(self, server.setting)
+            return
+        self._translator = Translator(server, _checked(Rules(**limits)))
+        self.tools, self.system_prompt = self._translator.tools, system_prompt or ""
+        self.forkable, self.replayable = False, check_switch("replayable", replayable or False)
+        self._fork_advice = "If a seed and the actions determine this server's episodes, pass replayable=True."
+        self._reset = _keywords("reset", reset)
+        if data is not None:
+            self.tasks = load_tasks(data, heldout=heldout)
+
+    def _new_link(self) -> None:
+        self._link = link = Link(self._address, self._timeout)
+        loop = client_loop()
+        weakref.finalize(self, lambda: loop.submit(link.close())).atexit = False
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        """A server's refusals as the errors that a local environment would raise."""
+        try:
+            yield
+        except Refused as error:
+            if error.kind == "no_oracle":
+                raise NotImplementedError(str(error)) from None
+            cls = wire.ERROR_KINDS.get(str(error.kind), InfrastructureError)
+            raise cls(f"The OpenEnv server at {self._address} says: {error!s:.1000}") from None
+
+    async def areset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        prompt, _ = await super().areset(seed=seed, options=options)
+        self._running, self._turn, self._gave_up = False, 0, False
+        if self._translator is None:
+            named = {key: value.id if isinstance(value, Task) else value for key, value in (options or {}).items()}
+            request = named | {"seed": int(self.np_random.integers(2**32)) if seed is None else seed}
+        else:
+            # The seed belongs to the task, or a held-out task would be no different from any other.
+            own = derive_seed(self.task.id) % 2**31 if prompt else int(self.task.id)
+            request = {"seed": own} | self._reset | _keywords(f"Task {self.task.id}: reset", self.task.get("reset"))
+        with self._errors():
+            reply = await client_loop().run(self._link.start(request))
+        if self._translator is None:
+            wire.read_setting(self, reply["observation"])
+            self.task, text = load_tasks(self.tasks).by_id(reply["metadata"]["task"]), reply["observation"]["text"]
+        else:
+            text = "\n\n".join(filter(None, [prompt, self._translator.text(reply)])) or "Begin."
+        self._running = True
+        return text, {"task": self.task.id}
+
+    async def astep(self, action: Action) -> Step:
+        message = Message.from_action(action)
+        if not self._running:
+            raise not_running()
+        self._running, self._turn = False, self._turn + 1
+        self._grading = True  # the server may be grading, and `timeout` bounds the wait
+        try:
+            with self._errors():
+                step = await client_loop().run(self._step(message))
+        finally:
+            self._grading = False
+        self._running = not (step[2] or step[3])
+        if not self._running:
+            await self.aclose()  # others may be waiting for the session
+        return step
+
+    async def _step(self, message: Message) -> Step:
+        if self._translator is not None:
+            return await self._translator.step(message, self._turn, functools.partial(self._link.ask, "step"))
+        reply = await self._link.ask("step", wire.Turn.write(message))
+        wire.read_setting(self, reply["observation"])
+        info = reply["metadata"]
+        self._gave_up = info.pop("gave_up")
+        return reply["observation"]["text"], reply["reward"], info.pop("terminated"), info.pop("truncated"), info
+
+    async def afork(self) -> Self:
+        if not self.forkable:
+            raise ForkError(f"The episodes of {self._address} cannot be forked. Use the chain sampler.")
+        twin = Env.fork(self)
+        twin._new_link()
+        if self._running:
+            try:
+                with self._errors():
+                    await client_loop().run(self._link.fork(twin._link))
+            except BaseException:
+                await finish_anyway(twin.aclose())
+                raise
+        return twin
+
+    async def aclose(self) -> None:
+        self._running = False
+        await client_loop().run(self._link.close())
+
+    def oracle(self) -> Action:
+        return super().oracle() if self._translator is not None else self._suggested("oracle", None)
+
+    def random_action(self, rng: np.random.Generator) -> Action:
+        if self._translator is not None or not self._running:
+            return super().random_action(rng)
+        return self._suggested("random_action", {"seed": int(rng.integers(2**63))})
+
+    def _suggested(self, kind: str, data: Json | None) -> Action:
+        if not self._running:
+            raise not_running()
+        with self._errors():
+            reply = client_loop().submit(self._link.ask(kind, data)).result()
+        return wire.Turn.read(reply).action(self.reads_reasoning)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _keywords(name: str, value: object) -> Json:
+    if not isinstance(value, Mapping | None):
+        raise ConfigError(f'{name} must be a table of keywords, such as {{"level": 2}}, and is {value!r:.40}.')
+    return dict(value or {})
+
+
+def _checked(rules: Rules) -> Rules:
+    check_count("max_turns", rules.max_turns, 1)
+    check_count("max_observation_chars", rules.max_observation_chars, MIN_OBSERVATION_CHARS)
+    check_number("success_reward", rules.success_reward)
+    return rules
