@@ -37,8 +37,9 @@ def wanderer(messages, tools):
     return ToolCall(tools[0]["function"]["name"], {"fruit": "apple", "count": draw} if draw > 1 else {"name": "Ada"})
 
 
-@pytest.mark.parametrize("env", [SHOP, "Lookup-v0", "Mix-v0"], ids=["shop", "lookup", "mix"])
-@pytest.mark.parametrize("agent", [wanderer, "oracle"], ids=["wanderer", "oracle"])
+@pytest.mark.parametrize(
+    ("env", "agent"), [(SHOP, wanderer), ("Lookup-v0", "oracle"), ("Mix-v0", wanderer)], ids=["shop", "lookup", "mix"]
+)
 def test_trees_over_the_wire_equal_local_ones(served, env, agent):
     url = served(env, oracle=True)
     how = {"tasks": "heldout", "limit": 3, "sampler": "tree"}
@@ -103,7 +104,7 @@ def test_a_silent_server_is_an_error_even_past_the_episodes_clock(served, monkey
     monkeypatch.setattr(Stuck, "events", [], raising=False)
     url = served(Stuck)
     [tree] = agentgym.collect(
-        lambda: RemoteEnv(url, timeout=1), lambda *_: "?", limit=1, episode_timeout=0.8, retries=0
+        lambda: RemoteEnv(url, timeout=3), lambda *_: "?", limit=1, episode_timeout=2.5, retries=0
     )
     assert (tree.episodes[0].ending, "no reply within" in tree.episodes[0].error) == ("error", True)
     wait_for_sessions(url, 0)

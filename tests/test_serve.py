@@ -1,6 +1,7 @@
 """`agentgym serve`, as OpenEnv's own clients and a bare WebSocket see it."""
 
 import asyncio
+import http.client
 import json
 import re
 import subprocess
@@ -16,6 +17,7 @@ from websockets.sync.client import connect
 
 import agentgym
 from agentgym import ConfigError
+from agentgym.core.messages import ChatRequest
 
 served = serving.served
 TASKS = [{"id": "a", "prompt": "Guess.", "answer": "SECRET"}, {"id": "b", "prompt": "Again.", "answer": "SECRET"}]
@@ -34,6 +36,7 @@ def order_in(text):
     return dict(zip(["apple", "pear"], map(int, re.findall(r"\d+", text)), strict=True))
 
 
+@pytest.mark.slow
 def test_the_real_client_plays_an_episode_of_the_command(monkeypatch):
     need_openenv()
     from openenv.core import GenericEnvClient
@@ -181,14 +184,16 @@ class Stuck(agentgym.Env):
         self.events.append("closed")
 
 
-@pytest.mark.parametrize("leaving", ["drops the line", "floods", "times out on a plain request"])
+@pytest.mark.parametrize("leaving", ["drops the line", "floods", "leaves a plain request"])
 def test_an_episode_is_freed_in_the_middle_of_a_step(served, leaving, monkeypatch):
     monkeypatch.setattr(Stuck, "events", [], raising=False)
     url = served(Stuck)
     Stuck.events.clear()
-    if leaving == "times out on a plain request":
-        with pytest.raises(httpx.ReadTimeout):
-            httpx.post(f"{url}/step", json={"seed": 0, "action": {}}, timeout=0.5)
+    if leaving == "leaves a plain request":
+        connection = http.client.HTTPConnection(url.removeprefix("http://"))
+        connection.request("POST", "/step", '{"seed": 0, "action": {}}')
+        eventually(lambda: Stuck.events)
+        connection.close()
     else:
         with socket_to(url) as socket:
             ask(socket, "reset")
@@ -230,6 +235,16 @@ def test_a_sandbox_and_its_fork_end_with_their_clients(served, sandboxed):
             running = sleepers()
     wait_for_sessions(url, 0)
     eventually(lambda: not any(process.is_running() for process in running))
+
+
+def test_an_environment_that_keeps_its_own_history_is_refused(served):
+    class Program(agentgym.Env):
+        def reset(self, **start):
+            super().reset(**start)
+            return "Hello.", {"request": ChatRequest((agentgym.Message("user", "Hello."),))}
+
+    with socket_to(served(Program)) as socket:
+        assert "writes its own prompts" in ask(socket, "reset")["message"]
 
 
 def test_a_server_that_cannot_work_does_not_start(cli, monkeypatch):

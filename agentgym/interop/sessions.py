@@ -11,9 +11,9 @@ import numpy as np
 
 from agentgym.core.concurrency import gather
 from agentgym.core.env import Env, make_in_thread, not_running
-from agentgym.core.errors import ForkError
+from agentgym.core.errors import ConfigError, ForkError
 from agentgym.core.messages import Action, ToolCall, observation_entry
-from agentgym.core.steps import read_step
+from agentgym.core.steps import read_request, read_step
 from agentgym.core.wrappers import innermost
 from agentgym.interop import wire
 from agentgym.interop.wire import Json, Refused
@@ -83,7 +83,9 @@ class Session:
             await self.close()
         self.env = self.env or await make_in_thread(self._sessions.make_env)
         options = request.model_dump(exclude={"seed", "episode_id"}, exclude_none=True)
-        text, _ = await self.env.areset(seed=request.seed, options=options)
+        text, info = await self.env.areset(seed=request.seed, options=options)
+        if read_request(info) is not None:
+            raise ConfigError("A program writes its own prompts, which OpenEnv cannot carry. Run it where you train.")
         episode, task = request.episode_id or secrets.token_hex(8), self.env.task.id
         self.state = wire.State(episode_id=episode, task=task, running=True)
         return self._observation(self.env, text, None, False, {"task": task})
