@@ -106,5 +106,5 @@ if __name__ == "__main__":
         megabytes = sum(file.stat().st_size for file in run.rglob("*.jsonl")) / 1e6
         times = [open_once(driver, run, count) for _ in range(options.repeats)]
     seconds = {name: [round(each[name], 2) for each in times] for name in times[0]}
-    medians = {f"{name}_median": statistics.median(values) for name, values in seconds.items()}
+    medians = {f"{name}_median": round(statistics.median(values), 2) for name, values in seconds.items()}
     print(json.dumps({"episodes": count, "megabytes": round(megabytes), "seconds": medians | seconds}, indent=2))

@@ -102,6 +102,29 @@ def test_damaged_lines_are_named_and_the_rest_is_shown(tmp_path):
         assert words in problem
 
 
+def test_damage_inside_a_node_is_named_when_the_tree_is_opened(tmp_path):
+    run = only_run(write_run(tmp_path, [odd_tree()]))
+    file = tmp_path / "trees" / "000001-train.jsonl"
+    file.write_text(file.read_text().replace("-6.0", '"N/A"'))
+    assert tasks(run.episodes_since()) == ["odd"]
+    with pytest.raises(ConfigError, match="line 1: not a tree"):
+        run.tree(run.episodes.entries[0])
+
+
+@pytest.mark.parametrize(
+    ("agent", "shown"),
+    [
+        ({"name": "Qwen/Qwen3-4B"}, "Qwen3-4B"),
+        ({"name": "http://inside.example/v1", "model": "gpt-oss:20b"}, "gpt-oss:20b"),
+        ({"name": "http://inside.example/v1"}, ""),
+        ("functools.partial(<function ask>, key='a/secret')", ""),
+    ],
+    ids=["hub", "endpoint", "url", "function"],
+)
+def test_only_a_models_name_is_shown(tmp_path, agent, shown):
+    assert only_run(write_run(tmp_path, config={"evaluation": {"agent": agent}})).about()["model"] == shown
+
+
 def test_a_run_too_large_for_one_request_comes_in_parts_latest_first(tmp_path, monkeypatch):
     monkeypatch.setattr(runs_module, "_SECONDS_A_REQUEST", -1)
     run = only_run(write_run(tmp_path, [plain_tree("a", 1), plain_tree("b", 2), plain_tree("c", 2)]))

@@ -150,7 +150,7 @@ def test_a_real_runs_tokens_carry_their_text_and_log_probs(show, tmp_path, tiny_
 
 
 def test_markup_stays_text_when_served_and_when_saved(show, tmp_path):
-    config = {"recipe": {"model": "<img src=x onerror=alert(1)>", "advantage": HOSTILE}}
+    config = {"recipe": {"model": HOSTILE, "advantage": HOSTILE}}
     run = write_run(tmp_path / "run", [hostile_tree()], [{"step": 1, HOSTILE: 1}], config)
     (run / "summary.json").write_text('{"format": 1, "results": [{"env": "<img src=x>"}]}')
     served = show(run)

@@ -15,9 +15,7 @@ app = typer.Typer()
 
 @app.command()
 def view(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Run folders, folders of them, or files of trees.")
-    ],
+    runs: Annotated[list[Path], typer.Argument(metavar="DIR", help="Run folders, folders of them, or files of trees.")],
     save: Annotated[Path | None, typer.Option(help="Write the page to this new HTML file, and serve nothing.")] = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs a token in AGENTGYM_TOKEN.")] = LOOPBACK,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 0,
@@ -29,7 +27,7 @@ def view(
 
 @app.command()
 def export(
-    runs: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or files of trees.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="DIR", help="Run folders, or files of trees.")],
     out: Annotated[Path, typer.Option(help="A new .jsonl file.")],
     successes: Annotated[bool, typer.Option("--successes", help="Only episodes that succeeded.")] = False,
     min_reward: Annotated[float | None, typer.Option(help="Only episodes with at least this reward.")] = None,
@@ -58,6 +56,8 @@ def export(
     lines = [
         f"Wrote {counts['episodes']} episodes as {counts['conversations']} conversations to {out}",
         describe_left_out(counts["left_out"]),
-        f"{counts['without_tools']} call tools whose schemas the run did not store." if counts["without_tools"] else "",
+        f"{counts['without_tools']} of them call tools whose schemas the run did not store."
+        if counts["without_tools"]
+        else "",
     ]
     print(printable("\n".join(filter(None, lines))))

@@ -163,7 +163,7 @@ def read_line(line: bytes, where: str) -> Tree:
             return _tree(record)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConfigError(f"{where}: not a tree ({describe(error)}). Restore or remove the line.") from error
-    raise ConfigError(f"{where}: format {record['format']}, but this release reads {FORMAT}. Upgrade agentgym.")
+    raise ConfigError(f"{where}: format {record['format']!r}, but this release reads {FORMAT}. Upgrade agentgym.")
 
 
 def skim_line(line: bytes, where: str) -> dict[str, Any]:
@@ -172,13 +172,14 @@ def skim_line(line: bytes, where: str) -> dict[str, Any]:
     A quote inside a string is escaped, so neither marker can be part of a text. A call's arguments may look like
     either, but they come after the first and before the last.
     """
+    from pydantic_core import from_json  # not at the top, which `import agentgym` would pay for
+
     first, last = line.find(b',"nodes":['), line.rfind(b'],"turns":[')
     if 0 < first < last:
         with contextlib.suppress(ValueError):
-            record: dict[str, Any] = json.loads(line[:first] + line[last + 1 :])
+            record: dict[str, Any] = from_json(line[:first] + line[last + 1 :])  # thrice the speed of json
             if record.get("format") == FORMAT and record.keys() >= {"env", "task", "step", "episodes"}:
                 return record
-    # Another program has spaced or ordered it differently, or it is damaged.
-    record = json.loads(tree_line(read_line(line, where)))
-    del record["nodes"]
-    return record
+    # Another program has spaced or ordered it differently, it holds half a surrogate pair, or it is damaged.
+    whole = json.loads(tree_line(read_line(line, where)))
+    return {key: value for key, value in whole.items() if key != "nodes"}

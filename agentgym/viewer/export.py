@@ -93,7 +93,7 @@ def export(
             counts["conversations"] += len(chats)
             counts["without_tools"] += sum(map(_lacks_schemas, paths))
         if not counts["episodes"]:
-            why = describe_left_out(left_out) or 'The phase has none: "all" takes every phase.'
+            why = describe_left_out(left_out) or 'None was found. The phase "all" looks at every file.'
             if env is not None and left_out.keys() == {"of another environment"}:
                 why += f" {suggest(env, sorted(envs))}"
             raise ConfigError(f"There is no episode to export, so nothing was written. {why}")

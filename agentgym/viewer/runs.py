@@ -3,12 +3,13 @@
 import json
 import math
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentgym.core.errors import ConfigError
+from agentgym.core.errors import ConfigError, describe
 from agentgym.core.run_folder import FORMAT
 from agentgym.core.tree_files import phase_of, read_line, skim_line, tree_files
 from agentgym.viewer.feed import Entry, Feed
@@ -18,6 +19,7 @@ from agentgym.viewer.tree_data import finite, tree_data
 _SECONDS_A_REQUEST = 1.0
 """A run too large to list in this time is sent in parts, so that the page is of use meanwhile."""
 _LISTED_ERROR_CHARS = 200
+_MODEL_NAME = re.compile(r"(?!.*://)[\w.:@+~/\\ -]+")  # and not a URL, or the repr of a function
 
 
 class Run:
@@ -41,7 +43,8 @@ class Run:
         config = self._json("config.json")
         kind = "training" if "recipe" in config else "evaluation" if "evaluation" in config else "trees"
         settings = _table(config.get("recipe") or config.get("evaluation"))
-        return kind, settings, _named(settings.get("model")) or _named(settings.get("agent"))
+        agent = settings.get("model") or settings.get("agent")
+        return kind, settings, _named(_table(agent).get("model")) or _named(agent)  # an endpoint's name is its URL
 
     def _tokenizer_sources(self) -> list[str]:
         return [str(self.path / "model"), self._settings()[2]]
@@ -53,7 +56,7 @@ class Run:
         return {
             "name": self.name,
             "kind": kind,
-            "model": "" if "://" in model or " at 0x" in model else Path(model).name,
+            "model": Path(model).name if _MODEL_NAME.fullmatch(model) else "",
             "methods": [name for key in ("advantage", "sampler") if (name := _named(settings.get(key)))],
             "results": finite(results) if isinstance(results, list) else [],
         }
@@ -78,6 +81,11 @@ class Run:
             items = [entry.summary for entry in feed.entries[start:]]
             return {"epoch": feed.epoch, "start": start, "items": items, "whole": whole, "problems": feed.problems}
 
+    def read_ahead(self) -> None:
+        """Do what the page will ask for first, while the browser is still starting."""
+        self.episodes_since()
+        self._speller.load()
+
     def entry(self, epoch: str, index: int) -> Entry | None:
         with self._lock:
             entries = self.episodes.entries
@@ -85,8 +93,13 @@ class Run:
 
     def tree(self, entry: Entry) -> dict[str, Any] | None:
         """None if the run has rewritten the line since it was listed."""
-        line = entry.read()
-        return None if line is None else tree_data(read_line(line, entry.where), self._speller)
+        if (line := entry.read()) is None:
+            return None
+        tree = read_line(line, entry.where)
+        try:
+            return tree_data(tree, self._speller)
+        except (TypeError, AttributeError) as error:
+            raise ConfigError(f"{entry.where}: not a tree ({describe(error)}). Restore or remove the line.") from error
 
 
 class Runs:

@@ -31,6 +31,8 @@ class Viewer:
         if access.token is not None:
             self.url += f"?token={quote(access.token, safe='')}"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), name="agentgym-viewer", daemon=True).start()
+        if len(found := runs.all()) == 1:  # of several, the page chooses
+            threading.Thread(target=found[0].read_ahead, name="agentgym-viewer", daemon=True).start()
 
     def close(self) -> None:
         self._server.shutdown()

@@ -35,7 +35,7 @@ def tree_data(tree: Tree, speller: Speller) -> dict[str, Any]:
             "messages": list(map(_message, node.messages)),
             "text": node.text,
             "count": len(node.tokens),
-            "tools": node.tools,
+            "tools": finite(node.tools),
         }
         if node.kind != "action":
             return data
@@ -43,7 +43,7 @@ def tree_data(tree: Tree, speller: Speller) -> dict[str, Any]:
             "label": _label(node),
             "ids": node.tokens,
             "pieces": speller.pieces(node) if spelling else None,
-            "logprobs": [round(logprob, 5) for logprob in node.logprobs],
+            "logprobs": [round(logprob, 5) if math.isfinite(logprob) else None for logprob in node.logprobs],
             "version": node.version,
             "stop": node.stop_reason,
             "source": places.get(node.source),
@@ -64,14 +64,11 @@ def tree_data(tree: Tree, speller: Speller) -> dict[str, Any]:
             "reward": sum(rewards),  # `Episode.reward` raises where infinities of both signs meet
         }
 
-    data: dict[str, Any] = finite(
-        {
-            "nodes": list(map(node_data, nodes)),
-            "turns": list(map(turn_data, turns)),
-            "episodes": list(map(episode_data, tree.episodes)),
-        }
-    )
-    return data
+    return {
+        "nodes": list(map(node_data, nodes)),
+        "turns": finite(list(map(turn_data, turns))),
+        "episodes": finite(list(map(episode_data, tree.episodes))),
+    }
 
 
 def _label(action: Node) -> str:

@@ -5,7 +5,11 @@ const TICKED_AT_FIRST = 8;
 const runs = new Map();
 const list = new EpisodeList(choose);
 const address = new URLSearchParams(location.hash.slice(1));
-let listed = null, open = null, wanted = address.get("episode"), wake = () => {}, pendingFilters = null;
+let listed = null,
+  open = null,
+  wanted = address.get("episode"),
+  wake = () => {},
+  pendingFilters = null;
 
 const ticked = () => [...runs.values()].filter((run) => run.ticked);
 const feedsInSight = () => [...ticked().map((run) => run.metrics), ...(listed ? [listed.episodes] : [])];
@@ -49,7 +53,12 @@ function closeTree(message) {
 }
 
 async function choose(row, { reveal = true, draft = null } = {}) {
-  const { name, episodes: { epoch } } = listed, { tree } = row, id = JSON.stringify([name, epoch, tree.place]);
+  const {
+      name,
+      episodes: { epoch },
+    } = listed,
+    { tree } = row,
+    id = JSON.stringify([name, epoch, tree.place]);
   wanted = keyOf(row);
   list.mark(row, reveal);
   if (open?.id === id && open.episode === row.index && !reveal) return; // the list has only grown
@@ -84,7 +93,11 @@ function pickBox(box, episode) {
   const index = episode ?? (box.episodes.includes(open.episode) ? open.episode : box.episodes[0]);
   const row = list.all.find((row) => row.tree.place === open.place && row.index === index);
   if (!row) return; // the run has just rewritten its files
-  const draft = box.draft ? box : !box.ends.length && box.children.every((child) => child.draft) ? box.children[0] : null;
+  const draft = box.draft
+    ? box
+    : !box.ends.length && box.children.every((child) => child.draft)
+      ? box.children[0]
+      : null;
   choose(row, { draft });
   if (episode === undefined && box.block) $("transcript").scrollTop = box.block.offsetTop + 1;
 }
@@ -93,22 +106,39 @@ function showRuns(found) {
   const names = found.map((about) => about.name);
   for (const name of runs.keys()) if (!names.includes(name)) runs.delete(name);
   for (const about of found) {
-    const { name } = about, used = new Set([...runs.values()].map((run) => run.place));
+    const { name } = about,
+      used = new Set([...runs.values()].map((run) => run.place));
     if (!runs.has(name)) {
       const place = Array.from({ length: used.size + 1 }).findIndex((_, place) => !used.has(place));
       const feeds = { metrics: new Feed("metrics", name), episodes: new Feed("episodes", name), series: new Map() };
-      runs.set(name, { ...feeds, place, ticked: listed !== null || names.indexOf(name) >= names.length - TICKED_AT_FIRST });
+      runs.set(name, {
+        ...feeds,
+        place,
+        ticked: listed !== null || names.indexOf(name) >= names.length - TICKED_AT_FIRST,
+      });
     }
     Object.assign(runs.get(name), about);
   }
-  put($("runs"), [...runs.values()].map((run) => {
-    const box = html("input", { type: "checkbox", style: { accentColor: runColour(run) } });
-    box.checked = run.ticked;
-    box.onchange = () => ((run.ticked = box.checked), overview(), wake());
-    const detail = html("span", { class: "muted" }, runs.size <= 3 && run.model);
-    return html("label", { title: [run.kind, run.model, ...run.methods].filter(Boolean).join(" · ") }, box, run.name, detail);
-  }));
-  put($("run"), names.map((name) => new Option(name, name)));
+  put(
+    $("runs"),
+    [...runs.values()].map((run) => {
+      const box = html("input", { type: "checkbox", style: { accentColor: runColour(run) } });
+      box.checked = run.ticked;
+      box.onchange = () => ((run.ticked = box.checked), overview(), wake());
+      const detail = html("span", { class: "muted" }, runs.size <= 3 && run.model);
+      return html(
+        "label",
+        { title: [run.kind, run.model, ...run.methods].filter(Boolean).join(" · ") },
+        box,
+        run.name,
+        detail,
+      );
+    }),
+  );
+  put(
+    $("run"),
+    names.map((name) => new Option(name, name)),
+  );
   if (runs.get(listed?.name) === listed) $("run").value = listed.name;
   else if (runs.size) listRun(runs.get(address.get("run")) ?? ticked()[0] ?? runs.get(names[0]));
 }
@@ -116,7 +146,10 @@ function showRuns(found) {
 function showProblems() {
   const problems = feedsInSight().flatMap((feed) => feed.problems.map((problem) => `${feed.run}: ${problem}`));
   const { of, items } = listed?.episodes ?? {};
-  if (of > items?.length) problems.push(`To stay small, this file holds a random ${items.length} of ${listed.name}'s ${counted(of, "tree")}. The curves are whole.`);
+  if (of > items?.length)
+    problems.push(
+      `This file holds every curve, and a random ${items.length} of ${listed.name}'s ${counted(of, "tree")}.`,
+    );
   if ($("problems").textContent !== problems.join("\n")) put($("problems"), problems.join("\n"));
   $("problems").hidden = !problems.length;
 }
@@ -125,10 +158,12 @@ let described = "";
 
 // True if the server has more to send at once.
 async function refresh() {
-  const found = await source.runs(), differ = JSON.stringify(found) !== described;
+  const found = await source.runs(),
+    differ = JSON.stringify(found) !== described;
   described = JSON.stringify(found);
   if (differ) showRuns(found);
-  const run = listed, overlaid = ticked();
+  const run = listed,
+    overlaid = ticked();
   const changed = await Promise.all(overlaid.map((run) => run.metrics.update()));
   overlaid.forEach((run, index) => changed[index] && (run.series = seriesOf(run.metrics.items)));
   if (differ || changed.includes(true)) overview();
@@ -144,7 +179,14 @@ async function follow() {
       more = await refresh();
       put($("status"), !source.live ? "Saved copy" : more ? "Reading…" : "Following the files");
     } catch (error) {
-      put($("status"), html("span", { class: "failure" }, error instanceof TypeError ? "The viewer's server does not answer" : error.message));
+      put(
+        $("status"),
+        html(
+          "span",
+          { class: "failure" },
+          error instanceof TypeError ? "The viewer's server does not answer" : error.message,
+        ),
+      );
     }
     if (more) continue;
     await new Promise((resolve) => {
@@ -155,7 +197,9 @@ async function follow() {
 }
 
 async function save() {
-  const button = $("save"), label = button.textContent, names = new Set([...ticked(), listed].map((run) => run.name));
+  const button = $("save"),
+    label = button.textContent,
+    names = new Set([...ticked(), listed].map((run) => run.name));
   Object.assign(button, { disabled: true, textContent: "Saving…" });
   try {
     const href = URL.createObjectURL(await source.page([...names]));

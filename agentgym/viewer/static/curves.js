@@ -22,20 +22,26 @@ function seriesOf(lines) {
 }
 
 function smoothed(points, weight) {
-  let total = 0, mass = 0;
+  let total = 0,
+    mass = 0;
   return points.map(([step, value]) => [step, (total = total * weight + value) / (mass = mass * weight + 1)]);
 }
 
 function ticks(low, high, most, least = 0) {
-  const rough = (high - low) / most, power = 10 ** Math.floor(Math.log10(rough));
+  const rough = (high - low) / most,
+    power = 10 ** Math.floor(Math.log10(rough));
   const gap = Math.max(least, [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999) * power);
-  const first = Math.ceil(low / gap - 1e-9), count = Math.floor(high / gap + 1e-9) - first + 1;
+  const first = Math.ceil(low / gap - 1e-9),
+    count = Math.floor(high / gap + 1e-9) - first + 1;
   return Array.from({ length: clamp(count || 0, 0, 20) }, (_, index) => +((first + index) * gap).toPrecision(12));
 }
 
 const tickLabel = (value) =>
-  Math.abs(value) >= 1e4 ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 })
-  : value && Math.abs(value) < 1e-3 ? number(value) : String(+value.toPrecision(5)).replace("-", "−");
+  Math.abs(value) >= 1e4
+    ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 })
+    : value && Math.abs(value) < 1e-3
+      ? number(value)
+      : String(+value.toPrecision(5)).replace("-", "−");
 
 function extent(points, axis) {
   const values = points.map((point) => point[axis]);
@@ -43,9 +49,12 @@ function extent(points, axis) {
 }
 
 function drawChart(plot, name, lines, pickStep) {
-  const width = plot.clientWidth, height = plot.clientHeight, [left, right, top, bottom] = [44, 10, 8, 18];
+  const width = plot.clientWidth,
+    height = plot.clientHeight,
+    [left, right, top, bottom] = [44, 10, 8, 18];
   const points = lines.flatMap((line) => line.points);
-  let [first, last] = extent(points, 0), [low, high] = extent(points, 1);
+  let [first, last] = extent(points, 0),
+    [low, high] = extent(points, 1);
   if (first === last) [first, last] = [Math.max(0, first - 1), last + 1];
   if (name.includes("success_rate") && low >= 0 && high <= 1) [low, high] = [0, 1];
   else {
@@ -64,9 +73,11 @@ function drawChart(plot, name, lines, pickStep) {
       svg("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, tickLabel(value)),
     ]),
     ticks(first, last, 5, 1).map((step) =>
-      svg("text", { x: x(step), y: height - 3, "text-anchor": "middle" }, tickLabel(step))),
+      svg("text", { x: x(step), y: height - 3, "text-anchor": "middle" }, tickLabel(step)),
+    ),
     lines.map(({ run, points }) => {
-      const stroke = runColour(run), shown = smoothed(points, weight);
+      const stroke = runColour(run),
+        shown = smoothed(points, weight);
       const dashes = RUN_DASHES[Math.floor(run.place / RUN_COLOURS.length) % RUN_DASHES.length];
       return [
         weight > 0 && svg("path", { class: "curve faint", d: path(points), stroke }),
@@ -91,27 +102,74 @@ function drawChart(plot, name, lines, pickStep) {
   };
   plot.onmouseleave = () => cursor.setAttribute("visibility", "hidden");
   plot.onclick = (event) => {
-    const step = stepAt(event), there = lines.filter((line) => line.points.some((point) => point[0] === step));
-    pickStep(there.map((line) => line.run), name, step);
+    const step = stepAt(event),
+      there = lines.filter((line) => line.points.some((point) => point[0] === step));
+    pickStep(
+      there.map((line) => line.run),
+      name,
+      step,
+    );
   };
 }
 
 function resultsTable(runs) {
-  const rows = runs.flatMap((run) => run.results.map((result) => {
-    const [low, high] = result.ci95 ?? [], rate = result.success_rate, background = runColour(run);
-    const bar = typeof rate === "number" && html(
-      "div", { class: "interval" },
-      html("i", { style: { background, left: `${100 * low}%`, width: `${100 * (high - low)}%` } }),
-      html("b", { style: { background, left: `${100 * rate}%` } }),
-    );
-    const cells = [
-      [runKey(run), run.name], result.name ?? result.env, html("b", {}, percent(rate)), `${percent(low)} to ${percent(high)}`, bar,
-      result.tasks, result.episodes, result.errors, number(result.reward), number(result.turns),
-    ];
-    return html("tr", {}, cells.map((cell) => html("td", {}, cell)));
-  }));
-  const heads = ["Evaluation", "Environment", "Success", "95% interval", "", "Tasks", "Episodes", "Errors", "Reward", "Turns"];
-  return rows.length > 0 && html("table", {}, html("tr", {}, heads.map((head) => html("th", {}, head))), rows);
+  const rows = runs.flatMap((run) =>
+    run.results.map((result) => {
+      const [low, high] = result.ci95 ?? [],
+        rate = result.success_rate,
+        background = runColour(run);
+      const bar =
+        typeof rate === "number" &&
+        html(
+          "div",
+          { class: "interval" },
+          html("i", { style: { background, left: `${100 * low}%`, width: `${100 * (high - low)}%` } }),
+          html("b", { style: { background, left: `${100 * rate}%` } }),
+        );
+      const cells = [
+        [runKey(run), run.name],
+        result.name ?? result.env,
+        html("b", {}, percent(rate)),
+        `${percent(low)} to ${percent(high)}`,
+        bar,
+        result.tasks,
+        result.episodes,
+        result.errors,
+        number(result.reward),
+        number(result.turns),
+      ];
+      return html(
+        "tr",
+        {},
+        cells.map((cell) => html("td", {}, cell)),
+      );
+    }),
+  );
+  const heads = [
+    "Evaluation",
+    "Environment",
+    "Success",
+    "95% interval",
+    "",
+    "Tasks",
+    "Episodes",
+    "Errors",
+    "Reward",
+    "Turns",
+  ];
+  return (
+    rows.length > 0 &&
+    html(
+      "table",
+      {},
+      html(
+        "tr",
+        {},
+        heads.map((head) => html("th", {}, head)),
+      ),
+      rows,
+    )
+  );
 }
 
 function drawOverview(runs, pickStep) {
@@ -119,14 +177,23 @@ function drawOverview(runs, pickStep) {
   const search = $("metric-search").value.trim().toLowerCase();
   const main = MAIN_METRICS.filter((name) => known.has(name));
   const fitting = clamp(Math.floor(($("charts").clientWidth + 18) / 268), 3, MAIN_CHARTS);
-  const names = search || $("all-metrics").checked || !main.length
-    ? [...new Set([...main, ...[...known].sort()])].filter((name) => name.toLowerCase().includes(search))
-    : main.slice(0, fitting);
+  const names =
+    search || $("all-metrics").checked || !main.length
+      ? [...new Set([...main, ...[...known].sort()])].filter((name) => name.toLowerCase().includes(search))
+      : main.slice(0, fitting);
   const plots = names.map((name) => svg("svg", { role: "img", "aria-label": `${name} by step` }));
-  const table = resultsTable(runs), scrolled = $("overview-body").scrollTop;
+  const table = resultsTable(runs),
+    scrolled = $("overview-body").scrollTop;
   $("curve-controls").hidden = !known.size;
-  put($("charts"), names.map((name, index) => html("figure", {}, html("figcaption", {}, name), plots[index])));
-  const nothing = !runs.length ? "Tick a run above." : known.size ? "No metric has that name." : "No curves or results yet.";
+  put(
+    $("charts"),
+    names.map((name, index) => html("figure", {}, html("figcaption", {}, name), plots[index])),
+  );
+  const nothing = !runs.length
+    ? "Tick a run above."
+    : known.size
+      ? "No metric has that name."
+      : "No curves or results yet.";
   put($("results"), table || (!names.length && empty(nothing)));
   $("overview-body").scrollTop = scrolled;
   if (!$("overview").open) return;

@@ -38,14 +38,24 @@ class EpisodeList {
   }
 
   load(feed) {
-    const seen = new Map(), scrolled = $("list").scrollTop, topmost = this.shown[Math.floor(scrolled / ROW_HEIGHT)];
+    const seen = new Map(),
+      scrolled = $("list").scrollTop,
+      topmost = this.shown[Math.floor(scrolled / ROW_HEIGHT)];
     this.feed = feed;
     this.all = feed.items.flatMap((item, place) => {
       const name = JSON.stringify([item.step, item.phase, item.env, item.task]);
       seen.set(name, (seen.get(name) ?? -1) + 1);
       const tree = { ...item, place, repeat: seen.get(name) };
-      return item.episodes.map(([outcome, reward, turns, ending, error, guided], index) =>
-        ({ tree, index, outcome, reward, turns, ending, error, guided }));
+      return item.episodes.map(([outcome, reward, turns, ending, error, guided], index) => ({
+        tree,
+        index,
+        outcome,
+        reward,
+        turns,
+        ending,
+        error,
+        guided,
+      }));
     });
     const limited = (row) => row.outcome !== "error" && row.ending !== "terminated";
     this.offer("env", "Environment", (row) => [row.tree.env]);
@@ -56,21 +66,31 @@ class EpisodeList {
     this.filter();
     if (!scrolled || !topmost) return;
     // New episodes must not move the rows that someone has scrolled to.
-    const key = keyOf(topmost), place = this.shown.findIndex((row) => row.tree.task === topmost.tree.task && keyOf(row) === key);
+    const key = keyOf(topmost),
+      place = this.shown.findIndex((row) => row.tree.task === topmost.tree.task && keyOf(row) === key);
     if (place >= 0) $("list").scrollTop = place * ROW_HEIGHT + (scrolled % ROW_HEIGHT);
   }
 
   offer(id, anything, valuesOf) {
-    const select = $(id), kept = select.value, counts = new Map();
-    for (const row of this.all) for (const value of valuesOf(row)) if (value) counts.set(value, (counts.get(value) ?? 0) + 1);
+    const select = $(id),
+      kept = select.value,
+      counts = new Map();
+    for (const row of this.all)
+      for (const value of valuesOf(row)) if (value) counts.set(value, (counts.get(value) ?? 0) + 1);
     const values = [...counts.keys()].sort((a, b) => counts.get(b) - counts.get(a)).slice(0, MOST_OPTIONS);
     if (kept && !values.includes(kept)) values.push(kept);
     if (id !== "error") values.sort(collator.compare);
-    const options = [["", anything], ...values.map((value) => [value, id === "outcome" ? value.replace("_", " ") : value])];
+    const options = [
+      ["", anything],
+      ...values.map((value) => [value, id === "outcome" ? value.replace("_", " ") : value]),
+    ];
     const offered = JSON.stringify(options);
     if (select.offered === offered) return; // new options would close a menu that is open
     select.offered = offered;
-    put(select, options.map(([value, label]) => new Option(shorten(label, 90), value)));
+    put(
+      select,
+      options.map(([value, label]) => new Option(shorten(label, 90), value)),
+    );
     select.value = kept;
     select.disabled = !values.length;
   }
@@ -88,19 +108,31 @@ class EpisodeList {
 
   filter() {
     const [env, outcome, error, phase, step, task] = FILTERS.map((id) => $(id).value);
-    const { column, sign } = this.order, part = task.trim().toLowerCase();
+    const { column, sign } = this.order,
+      part = task.trim().toLowerCase();
     this.shown = this.all
-      .filter((row) =>
-        (!env || row.tree.env === env) &&
-        (!outcome || row.outcome === outcome || row.ending === outcome) &&
-        (!error || row.error === error) &&
-        (!phase || row.tree.phase === phase) &&
-        (!step || row.tree.step === +step) &&
-        (!part || row.tree.task.toLowerCase().includes(part)))
+      .filter(
+        (row) =>
+          (!env || row.tree.env === env) &&
+          (!outcome || row.outcome === outcome || row.ending === outcome) &&
+          (!error || row.error === error) &&
+          (!phase || row.tree.phase === phase) &&
+          (!step || row.tree.step === +step) &&
+          (!part || row.tree.task.toLowerCase().includes(part)),
+      )
       .sort((a, b) => sign * COLUMNS[column](a, b));
     $("clear").hidden = !FILTERS.some((id) => $(id).value);
-    put($("columns"), Object.keys(COLUMNS).map((name) =>
-      html("button", { class: "link", onclick: () => this.sortBy(name) }, name, name === column && (sign > 0 ? " ▴" : " ▾"))));
+    put(
+      $("columns"),
+      Object.keys(COLUMNS).map((name) =>
+        html(
+          "button",
+          { class: "link", onclick: () => this.sortBy(name) },
+          name,
+          name === column && (sign > 0 ? " ▴" : " ▾"),
+        ),
+      ),
+    );
     put($("count"), ($("count").title = this.describe()));
     this.drawRows();
   }
@@ -120,18 +152,22 @@ class EpisodeList {
       scored.length && `${percent(mean(scored.map((row) => +(row.outcome === "success"))))} success`,
       errors && counted(errors, "error"),
       this.shown.length > MOST_ROWS && "filter to see them all",
-    ].filter(Boolean).join(" · ");
+    ]
+      .filter(Boolean)
+      .join(" · ");
   }
 
   mark(row, reveal) {
     this.chosen = row;
-    const list = $("list"), top = this.shown.indexOf(row) * ROW_HEIGHT;
+    const list = $("list"),
+      top = this.shown.indexOf(row) * ROW_HEIGHT;
     if (reveal && top >= 0) list.scrollTop = clamp(list.scrollTop, top + ROW_HEIGHT - list.clientHeight, top);
     this.drawRows();
   }
 
   drawRows() {
-    const list = $("list"), count = Math.min(this.shown.length, MOST_ROWS);
+    const list = $("list"),
+      count = Math.min(this.shown.length, MOST_ROWS);
     $("rows").style.height = count ? `${count * ROW_HEIGHT}px` : "";
     const first = Math.max(0, Math.floor(list.scrollTop / ROW_HEIGHT) - 5);
     const rows = this.shown.slice(first, Math.min(count, first + Math.ceil(list.clientHeight / ROW_HEIGHT) + 10));
@@ -140,7 +176,8 @@ class EpisodeList {
   }
 
   row(row, place) {
-    const { tree } = row, ending = row.ending.replace("_", " ");
+    const { tree } = row,
+      ending = row.ending.replace("_", " ");
     const limited = row.outcome === "failure" && row.ending !== "terminated";
     return html(
       "div",
@@ -148,7 +185,9 @@ class EpisodeList {
         class: classes("row", place > 0 && this.shown[place - 1].tree !== tree && "first"),
         role: "option",
         "aria-selected": String(row === this.chosen),
-        title: [`${tree.env}, task ${tree.task}`, row.guided && "Played with guidance", row.error].filter(Boolean).join("\n"),
+        title: [`${tree.env}, task ${tree.task}`, row.guided && "Played with guidance", row.error]
+          .filter(Boolean)
+          .join("\n"),
         style: { top: `${place * ROW_HEIGHT}px` },
         onclick: () => this.choose(row),
       },

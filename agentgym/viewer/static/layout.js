@@ -1,17 +1,27 @@
 // Turns a stored tree into boxes on a grid: a column for each turn, and a row for each ending.
 
 // An advantage is one number for a turn, or one for each of its tokens.
-const turnAdvantage = (credit) => (Array.isArray(credit) ? mean(credit) : credit ?? null);
+const turnAdvantage = (credit) => (Array.isArray(credit) ? mean(credit) : (credit ?? null));
 
 function newBox(parent, fields) {
-  const box = { parent, children: [], episodes: [], ends: [], values: [], depth: parent ? parent.depth + 1 : 0, ...fields };
+  const box = {
+    parent,
+    children: [],
+    episodes: [],
+    ends: [],
+    values: [],
+    depth: parent ? parent.depth + 1 : 0,
+    ...fields,
+  };
   parent?.children.push(box);
   return box;
 }
 
 // Each episode is a path from its prompt. A turn whose context is not the turn before is marked as rewritten.
 function growBoxes(tree) {
-  const roots = new Map(), boxes = [], byNode = new Map();
+  const roots = new Map(),
+    boxes = [],
+    byNode = new Map();
   const add = (parent, fields) => (boxes.push(newBox(parent, fields)), boxes.at(-1));
   function root(node) {
     if (!roots.has(node)) roots.set(node, add(null, { last: node }));
@@ -20,7 +30,8 @@ function growBoxes(tree) {
   function child(parent, index, draft) {
     let box = parent.children.find((box) => box.index === index && box.draft === draft);
     if (!box) {
-      const turn = tree.turns[index], action = tree.nodes[turn.action];
+      const turn = tree.turns[index],
+        action = tree.nodes[turn.action];
       const rewritten = action.parent !== parent.last;
       box = add(parent, { index, turn, action, draft, rewritten, last: turn.observation ?? turn.action });
       if (!byNode.has(box.last)) byNode.set(box.last, box);
@@ -77,18 +88,34 @@ function hangBranches(parent) {
 }
 
 function layOut(tree) {
-  const { roots, boxes, credited } = growBoxes(tree), leaves = [];
+  const { roots, boxes, credited } = growBoxes(tree),
+    leaves = [];
   let rows = 0;
   const waiting = roots.toReversed(); // not recursion: an episode may have thousands of turns
   while (waiting.length) {
-    const box = waiting.pop(), children = hangBranches(box);
+    const box = waiting.pop(),
+      children = hangBranches(box);
     box.row = rows;
     for (const episode of box.ends) leaves.push({ box, episode, row: rows++ });
     if (!box.ends.length && !children.length) rows++;
     waiting.push(...children.reverse());
   }
-  const scale = largest(boxes.map((box) => Math.abs(box.value ?? 0)), 0);
-  return { tree, boxes, leaves, rows, depth: largest(boxes.map((box) => box.depth), 0), credited, scale };
+  const scale = largest(
+    boxes.map((box) => Math.abs(box.value ?? 0)),
+    0,
+  );
+  return {
+    tree,
+    boxes,
+    leaves,
+    rows,
+    depth: largest(
+      boxes.map((box) => box.depth),
+      0,
+    ),
+    credited,
+    scale,
+  };
 }
 
 function pathTo(box) {

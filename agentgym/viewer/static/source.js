@@ -14,7 +14,13 @@ function servedSource() {
     runs: () => json("runs"),
     since: (what, run, feed) => json(what, { run, epoch: feed.epoch, n: feed.items.length }),
     tree: (run, epoch, n) => json("tree", { run, epoch, n }),
-    page: async (runs) => (await get("saved.html", runs.map((run) => ["run", run]))).blob(),
+    page: async (runs) =>
+      (
+        await get(
+          "saved.html",
+          runs.map((run) => ["run", run]),
+        )
+      ).blob(),
   };
 }
 

@@ -7,8 +7,12 @@ const fact = (name, value) => html("span", {}, `${name} `, html("b", {}, value))
 const rewardFacts = (rewards) => Object.entries(rewards).map(([name, value]) => fact(name, signed(value)));
 const textBlock = (...parts) => html("div", { class: "text" }, parts);
 const said = (role, ...parts) =>
-  html("div", { class: classes("said", role === "assistant" && role) },
-    html("div", { class: "who" }, SPEAKERS[role] ?? role), html("div", {}, parts));
+  html(
+    "div",
+    { class: classes("said", role === "assistant" && role) },
+    html("div", { class: "who" }, SPEAKERS[role] ?? role),
+    html("div", {}, parts),
+  );
 const folded = (title, ...parts) => html("details", {}, html("summary", {}, title), parts);
 
 function verdictOf(episode) {
@@ -20,11 +24,13 @@ function verdictOf(episode) {
 
 function messageBody(message) {
   return [
-    (message.warning || message.error) && html("div", { class: "note" }, message.warning || `The call failed: ${message.error}`),
-    (message.reasoning || message.content || message.calls || !message.warning) && textBlock(
-      message.reasoning && html("div", { class: "reasoning" }, message.reasoning),
-      [message.content, ...(message.calls ?? [])].filter(Boolean).join("\n"),
-    ),
+    (message.warning || message.error) &&
+      html("div", { class: "note" }, message.warning || `The call failed: ${message.error}`),
+    (message.reasoning || message.content || message.calls || !message.warning) &&
+      textBlock(
+        message.reasoning && html("div", { class: "reasoning" }, message.reasoning),
+        [message.content, ...(message.calls ?? [])].filter(Boolean).join("\n"),
+      ),
   ];
 }
 const messageBlock = (message) => said(message.role, messageBody(message));
@@ -34,7 +40,8 @@ function promptBlocks(node) {
   if ($("raw").checked) return nodeBlocks(node);
   const earlier = node.messages.slice(0, -1);
   return [
-    earlier.length > 0 && folded(`System prompt and context (${counted(earlier.length, "message")})`, earlier.map(messageBlock)),
+    earlier.length > 0 &&
+      folded(`System prompt and context (${counted(earlier.length, "message")})`, earlier.map(messageBlock)),
     node.tools.length > 0 && folded(counted(node.tools.length, "tool"), textBlock(JSON.stringify(node.tools, null, 2))),
     node.messages.slice(-1).map(messageBlock),
   ];
@@ -51,32 +58,45 @@ function tokenSpans(action, credit) {
   let first = 0;
   action.logprobs.forEach((_, index) => {
     if (action.pieces && !action.pieces[index] && index < action.logprobs.length - 1) return;
-    const [from, text] = [first, action.pieces?.[index]], logprobs = action.logprobs.slice(from, index + 1);
+    const [from, text] = [first, action.pieces?.[index]],
+      logprobs = action.logprobs.slice(from, index + 1);
     const tip = () => [
       text && html("b", {}, JSON.stringify(text)),
-      logprobs.map((logprob, offset) => html(
-        "div", {},
-        `log-prob ${number(logprob)} · probability ${percent(logprob === null ? null : Math.exp(logprob))}`,
-        Array.isArray(credit) && ` · advantage ${signed(credit[from + offset])}`,
-        html("span", { class: "muted" }, ` · id ${action.ids[from + offset]}`),
-      )),
+      logprobs.map((logprob, offset) =>
+        html(
+          "div",
+          {},
+          `log-prob ${number(logprob)} · probability ${percent(logprob === null ? null : Math.exp(logprob))}`,
+          Array.isArray(credit) && ` · advantage ${signed(credit[from + offset])}`,
+          html("span", { class: "muted" }, ` · id ${action.ids[from + offset]}`),
+        ),
+      ),
     ];
     const background = doubtColour(logprobs.includes(null) ? null : sum(logprobs));
-    spans.push(html("span", { class: classes("token", index < action.reused && "reused"), style: { background }, tip }, text));
+    spans.push(
+      html("span", { class: classes("token", index < action.reused && "reused"), style: { background }, tip }, text),
+    );
     first = index + 1;
   });
   return spans;
 }
 
 function actionBlock(action, credit) {
-  const scored = action.logprobs.length > 0, spelt = scored && action.pieces, asWritten = scored || $("raw").checked;
+  const scored = action.logprobs.length > 0,
+    spelt = scored && action.pieces,
+    asWritten = scored || $("raw").checked;
   const calls = $("raw").checked ? action.messages.flatMap((message) => message.calls ?? []) : [];
   return said(
     "assistant",
-    spelt ? textBlock(tokenSpans(action, credit)) : asWritten ? textBlock(action.text) : action.messages.map(messageBody),
+    spelt
+      ? textBlock(tokenSpans(action, credit))
+      : asWritten
+        ? textBlock(action.text)
+        : action.messages.map(messageBody),
     scored && !spelt && html("div", { class: "strip" }, tokenSpans(action, credit)),
     html(
-      "div", { class: "facts" },
+      "div",
+      { class: "facts" },
       action.count > 0 && html("span", {}, counted(action.count, "token")),
       scored && html("span", {}, `log-prob ${number(action.logprobs.includes(null) ? null : sum(action.logprobs))}`),
       action.version !== null && html("span", {}, `policy version ${action.version}`),
@@ -94,19 +114,28 @@ function contextOf(tree, action) {
 }
 
 function turnBlock(layout, box, episode) {
-  const { tree } = layout, { turn, action } = box, reply = tree.nodes[turn.observation];
-  const credit = box.draft ? null : episode.advantages?.[box.depth - 1], advantage = turnAdvantage(credit);
+  const { tree } = layout,
+    { turn, action } = box,
+    reply = tree.nodes[turn.observation];
+  const credit = box.draft ? null : episode.advantages?.[box.depth - 1],
+    advantage = turnAdvantage(credit);
   const rewritten = box.rewritten && folded("↻ The context was rewritten. The agent saw this instead:");
   // A long episode that rewrites at every turn would otherwise build each context before any is looked at.
-  if (rewritten) rewritten.addEventListener("toggle", () => fill(rewritten, {}, contextOf(tree, action).map(nodeBlocks)), { once: true });
+  if (rewritten)
+    rewritten.addEventListener("toggle", () => fill(rewritten, {}, contextOf(tree, action).map(nodeBlocks)), {
+      once: true,
+    });
   box.block = html(
-    "div", { class: "turn" },
+    "div",
+    { class: "turn" },
     html(
-      "div", { class: "facts" },
+      "div",
+      { class: "facts" },
       html("b", {}, box.draft ? "Draft, not trained on" : `Turn ${box.depth}`),
       advantage !== null && fact(Array.isArray(credit) ? "mean advantage" : "advantage", signed(advantage)),
       rewardFacts(turn.rewards),
-      sum(turn.seconds) >= 0.05 && html("span", {}, `${turn.seconds[0].toFixed(1)} s agent, ${turn.seconds[1].toFixed(1)} s env`),
+      sum(turn.seconds) >= 0.05 &&
+        html("span", {}, `${turn.seconds[0].toFixed(1)} s agent, ${turn.seconds[1].toFixed(1)} s env`),
     ),
     rewritten,
     actionBlock(action, credit),
@@ -116,27 +145,47 @@ function turnBlock(layout, box, episode) {
 }
 
 function drawTranscript(layout, tip, index) {
-  const { tree } = layout, episode = tree.episodes[index], [root, ...turns] = pathTo(tip), outcome = outcomeOf(episode);
-  const whole = tip.ends.includes(index), sampled = turns.filter((box) => box.action.logprobs.length);
-  put($("verdict"), whole ? html("span", { class: outcome }, verdictOf(episode)) : html("span", { class: "muted" }, "draft"));
+  const { tree } = layout,
+    episode = tree.episodes[index],
+    [root, ...turns] = pathTo(tip),
+    outcome = outcomeOf(episode);
+  const whole = tip.ends.includes(index),
+    sampled = turns.filter((box) => box.action.logprobs.length);
+  put(
+    $("verdict"),
+    whole ? html("span", { class: outcome }, verdictOf(episode)) : html("span", { class: "muted" }, "draft"),
+  );
   put(
     $("transcript"),
-    whole && episode.error !== null && html("div", { class: "note" }, `A fault of the infrastructure, so this has no score: ${episode.error}`),
+    whole &&
+      episode.error !== null &&
+      html("div", { class: "note" }, `A fault of the infrastructure, so this has no score: ${episode.error}`),
     root.last !== null && promptBlocks(tree.nodes[root.last]),
     turns.map((box) => turnBlock(layout, box, episode)),
-    whole && html(
-      "div", { class: "turn facts" },
-      html("b", {}, "End"), html("span", {}, episode.ending.replace("_", " ")), rewardFacts(episode.outcome_rewards),
-      episode.error === null && fact("total reward", number(episode.reward)),
-      episode.retries > 0 && fact("retries", episode.retries),
-      episode.guided && html("span", {}, "played with guidance that its prompt omits"),
-    ),
+    whole &&
+      html(
+        "div",
+        { class: "turn facts" },
+        html("b", {}, "End"),
+        html("span", {}, episode.ending.replace("_", " ")),
+        rewardFacts(episode.outcome_rewards),
+        episode.error === null && fact("total reward", number(episode.reward)),
+        episode.retries > 0 && fact("retries", episode.retries),
+        episode.guided && html("span", {}, "played with guidance that its prompt omits"),
+      ),
   );
   put(
     $("token-legend"),
     sampled.length > 0
-      ? html("span", { class: "scale" }, "Token log-prob: 0", html("span", { class: "ramp doubt" }), `${number(DARKEST_LOGPROB)} or less`)
+      ? html(
+          "span",
+          { class: "scale" },
+          "Token log-prob: 0",
+          html("span", { class: "ramp doubt" }),
+          `${number(DARKEST_LOGPROB)} or less`,
+        )
       : html("span", { class: "scale" }, "This path has no log-probs"),
-    sampled.some((box) => !box.action.pieces) && html("span", { class: "scale" }, "The tokenizer is not at hand, so each token is a cell"),
+    sampled.some((box) => !box.action.pieces) &&
+      html("span", { class: "scale" }, "The tokenizer is not at hand, so each token is a cell"),
   );
 }
