@@ -13,6 +13,7 @@ from pathlib import Path
 import models
 import pytest
 from sandbox_setup import shell
+from test_ray_workers import alive
 from test_sandbox_lifetime import eventually
 
 import agentgym
@@ -195,7 +196,8 @@ def collect_despite(mishap, workers, chat):
         collecting = thread.submit(run_sync, collector.collect(TASKS))
         try:
             assert eventually(lambda: len(set(held().values()) - {""}) == 2)
-            mishap(held())
+            mishap(nodes := held())
+            assert eventually(lambda: not all(map(alive, nodes)))  # a worker outlives its node by a moment
         finally:
             Path("hold").unlink()
         assert stored(collecting.result()) == stored(expected)
@@ -275,12 +277,12 @@ def test_concurrency_is_for_each_worker_and_cancelling_closes_the_environments(w
 
     async def cancel_midway():
         collecting = asyncio.create_task(collector.collect(TASKS))
-        await asyncio.to_thread(eventually, lambda: len(os.listdir("held")) >= 6)
+        await asyncio.to_thread(eventually, lambda: len(list(Path("held").iterdir())) >= 6)
         await asyncio.sleep(0.1)
-        open_before = len(os.listdir("held"))
+        open_before = len(list(Path("held").iterdir()))
         collecting.cancel()
         await asyncio.wait([collecting])
-        return open_before, os.listdir("held")
+        return open_before, list(Path("held").iterdir())
 
     assert run_sync(cancel_midway()) == (6, [])
 
@@ -361,6 +363,17 @@ def test_a_task_that_kills_every_worker_ends_as_errors_and_spares_the_others(wor
     assert [(episode.ending, episode.retries) for episode in trees[2].episodes] == [("error", 2)] * 2
     assert "died in 3 tries" in trees[2].episodes[0].error
     assert stored(trees[:2] + trees[3:]) == expected[:2] + expected[3:]
+
+
+@pytest.mark.long
+def test_losing_every_worker_for_good_is_an_error(workers, cluster):
+    node = cluster.add_node(num_cpus=0, resources={"rare": 1}, node_ip_address="127.0.0.1")
+    with RayWorkers(WorkerSettings(count=1, cpus=0, resources={"rare": 1}, start_timeout=15)) as rare:
+        collector = rare.collector(*parts(random_agent(), ChainSampler(1), "Lookup-v0"))
+        cluster.remove_node(node, allow_graceful=False)
+        assert eventually(lambda: not rare._pool._live)
+        with pytest.raises(agentgym.InfrastructureError, match="Every worker was lost, and none started within 15 s"):
+            run_sync(collector.collect(["0"]))
 
 
 def test_a_removed_nodes_tasks_are_played_on_the_other(workers, cluster, chat):

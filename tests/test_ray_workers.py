@@ -134,6 +134,14 @@ def test_what_cannot_be_sent_is_named():
         Parcel(Parts(env_factory("Lookup-v0"), agent, ChainSampler(), RolloutSettings(), None))
 
 
+def test_a_sampler_with_state_for_checkpoints_is_refused():
+    class Remembering(ChainSampler):
+        state = ()
+
+    with pytest.raises(ConfigError, match="The sampler has a `state`"):
+        Parcel(Parts(env_factory("Lookup-v0"), oracle_agent(), Remembering(), RolloutSettings(), None))
+
+
 def test_a_long_episode_travels_with_its_turns_still_shared():
     context = prompt = Node(None, "prompt", (Message("user", "go"),), "go", (1,))
     turns = []

@@ -113,7 +113,7 @@ class RolloutActor:
             playing.cancel()
         await asyncio.gather(*self._playing.values(), return_exceptions=True)
         self._questions.put_nowait(None)
-        ray.actor.exit_actor()
+        ray.actor.exit_actor()  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)

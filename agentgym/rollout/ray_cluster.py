@@ -13,12 +13,13 @@ from unittest import mock
 
 import ray
 
-from agentgym.core.errors import ConfigError, describe
+from agentgym.core.errors import ConfigError, InfrastructureError, describe
 from agentgym.rollout.settings import WorkerSettings
 
 _OWN_KEYWORDS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}  # Ray refuses these among `resources`
 _OBJECT_STORE_BYTES = 512 << 20  # trees only pass through it, and Ray would set aside 30% of the memory
 _KNOCK_SECONDS = 10.0
+_SAVE_SECONDS = 1800
 
 
 def _needs(settings: WorkerSettings) -> dict[str, float]:
@@ -69,15 +70,23 @@ def connected(settings: WorkerSettings) -> Iterator[None]:
 def _start(settings: WorkerSettings) -> None:
     """A Ray that has whatever the workers ask for, so that a cluster's recipe also runs on one machine."""
     totals = {name: math.ceil(amount * settings.count) for name, amount in _needs(settings).items()}
-    with on_loopback():
-        ray.init(
-            "local",
-            num_cpus=totals["CPU"],
-            resources={name: total for name, total in totals.items() if name not in _OWN_KEYWORDS},
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-        )
+    try:
+        with on_loopback():
+            ray.init(
+                "local",
+                num_cpus=totals["CPU"],
+                resources={name: total for name, total in totals.items() if name not in _OWN_KEYWORDS},
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                # SIGTERM to a whole job ends Ray too, which would end this process a minute later, in mid-save.
+                _system_config={"gcs_rpc_server_reconnect_timeout_s": _SAVE_SECONDS},
+            )
+    except Exception as error:  # Ray raises the base class itself
+        raise InfrastructureError(
+            f"Ray did not start on this machine ({describe(error)}). Try again when it is less busy, see the logs in "
+            "ray/session_latest under the temporary folder, or set workers.count=0."
+        ) from error
 
 
 @contextlib.contextmanager

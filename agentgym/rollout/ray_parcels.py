@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
@@ -47,7 +46,12 @@ class Parcel:
     """A collector's parts, with as much of the driver's surroundings as they need to work elsewhere."""
 
     def __init__(self, parts: Parts) -> None:
-        agent: Any = parts.agent
+        if hasattr(parts.sampler, "state"):
+            raise ConfigError(
+                "The sampler has a `state`, of which each worker would change its own copy. Keep it in a task "
+                "sampler, which stays in this process, or set workers.count=0."
+            )
+        agent = parts.agent
         self._parts = [
             _pack("environment", parts.make_env),
             _pack("agent", replace(agent, policy=None) if isinstance(agent, ModelAgent) else agent),  # type: ignore[arg-type]

@@ -39,17 +39,17 @@ class Worker:
             # Not `await call`: Ray logs an error for each result that comes after its wait was cancelled.
             result = await asyncio.shield(_future(call))
         except RayError as error:
-            self.kill()
+            await self.kill()
             raise WorkerLost(str(error).strip().splitlines()[-1]) from error
         if isinstance(result, Failure):
             raise result.error()
         return result
 
-    def kill(self) -> None:
+    async def kill(self) -> None:
         """One that is merely out of reach must not go on beside its replacement."""
         if not self.lost:
             self.lost = True
-            ray.kill(self.actor)
+            await finish_anyway(in_thread(ray.kill, self.actor))  # it blocks for as long as the head node is away
 
     async def load(self, collector: int, parcel: Any) -> None:
         if collector not in self._loading:
@@ -68,9 +68,10 @@ class Worker:
                 raise InfrastructureError(f"Task {task} was cancelled on its worker.")
             return played
         except asyncio.CancelledError:
-            self.actor.stop.remote(number)
-            with contextlib.suppress(Exception):
-                await finish_anyway(self.result(playing))
+            if not self.lost:
+                self.actor.stop.remote(number)
+                with contextlib.suppress(Exception):
+                    await finish_anyway(self.result(playing))
             raise
         finally:
             # The policy must be at rest when a collection ends, since the weights change next.
@@ -109,7 +110,7 @@ class Worker:
             with contextlib.suppress(WorkerLost):
                 await finish_anyway(self.result(self.actor.leave.remote()))
         finally:
-            self.kill()
+            await self.kill()
 
 
 def _future(call: Any) -> asyncio.Future[Any]:
@@ -128,7 +129,7 @@ class Pool:
         self._keepers: list[asyncio.Task[None]] = []
         self._parcels: list[Any] = []
         self._queue, self._changed = asyncio.Lock(), asyncio.Event()
-        self._start_problem = ""
+        self._start_problem, self._closed = "", False
 
     @property
     def _live(self) -> list[Worker]:
@@ -148,7 +149,8 @@ class Pool:
             )
 
     async def close(self) -> None:
-        workers = self._live
+        workers, self._workers, self._closed = self._live, [], True
+        self._changed.set()
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
@@ -178,7 +180,10 @@ class Pool:
         async with self._queue:
             while not free():
                 await self._until(lambda: free() or not self._live, None)
-                if not await self._until(lambda: self._live, self._settings.start_timeout):
+                await self._until(lambda: self._live or self._closed, self._settings.start_timeout)
+                if self._closed:
+                    raise InfrastructureError("The workers have been shut down.")
+                if not self._live:
                     raise InfrastructureError(
                         f"Every worker was lost, and none started within {self._settings.start_timeout:g} s. "
                         f"{self._start_problem or await in_thread(shortage, self._settings)} "
@@ -193,17 +198,16 @@ class Pool:
             worker.trees, worker.reserved = worker.trees - 1, False
             self._changed.set()
 
-    async def _until(self, condition: Callable[[], object], seconds: float | None) -> bool:
+    async def _until(self, condition: Callable[[], object], seconds: float | None) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():
                     self._changed.clear()
                     await self._changed.wait()
-        return bool(condition())
 
     async def _keep_one(self) -> None:
         while True:
-            worker, started = Worker(self._actors.remote()), False
+            worker, started = Worker(await in_thread(self._actors.remote)), False
             try:
                 worker.name = await worker.result(worker.actor.name.remote())
                 self._workers, self._start_problem, started = [*self._live, worker], "", True
@@ -218,4 +222,4 @@ class Pool:
                     await asyncio.sleep(_RESTART_SECONDS)
             finally:
                 if not started:
-                    worker.kill()
+                    await worker.kill()
