@@ -93,9 +93,9 @@ class Judge:
         form = "yes or no" if scale is None else f"a number from 0 to {scale}"
         request = f'{question} Reason briefly, then end with a line that has "Verdict:" and {form}.'
         reply = await self._reply(self._agent.prompt([Message("system", _ROLE), Message("user", request)], ()))
-        line = _last_line(reply)
-        quoted = "verdict" in line and line in _plain(answer)
-        if reply.stop_reason == "length" or quoted or (verdict := _verdict(line, scale)) is None:
+        before, _, last = reply.messages[0].content.strip().rpartition("\n")
+        its_own = "verdict" not in _plain(answer) if "verdict" in last.lower() else not before
+        if reply.stop_reason == "length" or not its_own or (verdict := _verdict(_plain(last), scale)) is None:
             reply = await self._reply(self._agent.observe(reply, [Message("user", f"Reply with only {form}.")]))
             verdict = _verdict(_plain(reply.messages[0].content), scale)
         if verdict is None:
@@ -146,10 +146,6 @@ def _tagged(tag: str, text: object) -> str:
 
 def _plain(text: str) -> str:
     return " ".join(re.sub(r"[*`#\"]", "", text).lower().split())
-
-
-def _last_line(reply: Node) -> str:
-    return _plain(reply.messages[0].content.strip().rpartition("\n")[2])
 
 
 def _verdict(text: str, scale: int | None) -> float | None:

@@ -4,14 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from agentgym.agents.agent import Agent
-from agentgym.agents.endpoint import ContextFull
 from agentgym.agents.endpoint_agent import EndpointAgent
 from agentgym.core.concurrency import gather
-from agentgym.core.steps import Result
 from agentgym.core.tree import Episode, Tree
 from agentgym.evaluation.ledger import Ledger, Tokens, under_shared_prompts
 from agentgym.evaluation.plans import Plan
-from agentgym.rollout.attempts import Attempt
 from agentgym.rollout.episodes import TaskRunner
 
 
@@ -29,7 +26,7 @@ class RecordingSampler:
         episodes = {sample: episode for sample, episode in earlier.items() if episode.error is None}
 
         async def play(sample: int) -> None:
-            episode = self._blamed(await runner.run(str(sample), take_turn=_take_turn))
+            episode = self._blamed(await runner.run(str(sample)))
             tries_before = earlier[sample].retries + 1 if sample in earlier else 0
             episodes[sample] = episode = replace(episode, subtree=sample, retries=episode.retries + tries_before)
             alone = Tree(env, runner.task, (episode,), seed=runner.seed)
@@ -67,11 +64,3 @@ class RecordingSampler:
         if not actions or len(counts) < len(actions):
             return None
         return sum(read for read, _ in counts), sum(written for _, written in counts)
-
-
-async def _take_turn(attempt: Attempt) -> Result:
-    try:
-        return await attempt.take_turn()
-    except ContextFull:
-        attempt.fits = False
-        return Result((), {}, {}, terminated=False, truncated=False, success=False)

@@ -4,7 +4,10 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
 
+import numpy as np
+
 _Z = NormalDist().inv_cdf(0.975)
+_RARE = (0.0, 0.0513, 0.3554, 0.8177, 1.3663)  # the Poisson means that reach 0 to 4 events one time in twenty
 
 
 def wilson(rate: float, count: float) -> list[float]:
@@ -29,7 +32,15 @@ def rate_interval(rates: Sequence[float], samples: float) -> list[float]:
     doubt = 2 / (1 + telling)
     spread = math.fsum((rate - mean) ** 2 for rate in rates) * count / (count - 1) if count > 1 else math.inf
     share = (spread + doubt) / (count * mean * (1 - mean) + doubt)
-    return wilson(mean, count / min(max(share, 1 / samples), 1))
+    effective = count / min(max(share, 1 / samples), 1)
+    low, high = wilson(mean, effective)
+    return [min(low, _rare_bound(mean, effective)), max(high, 1 - _rare_bound(1 - mean, effective))]
+
+
+def _rare_bound(rate: float, count: float) -> float:
+    """After one to three events Wilson's lower end is too high, and covers as little as 84%. Poisson's is not."""
+    events = rate * count
+    return float(np.interp(events, range(len(_RARE)), _RARE)) / count if events < 3.5 and rate < 0.5 else 1.0
 
 
 def difference_interval(differences: Sequence[float]) -> list[float]:

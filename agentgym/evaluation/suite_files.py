@@ -140,7 +140,7 @@ def _entry(suite: _Suite, name: str, table: dict[str, Any], changes: dict[str, A
 
 def _local_copy(name: str, local: object, data: Any) -> dict[str, str]:
     """Under a folder that was named for this run the copy must exist. Under $AGENTGYM_DATA it may."""
-    patterns = local if isinstance(local, list) else [local]
+    patterns: list[Any] = local if isinstance(local, list) else [local]
     if not all(isinstance(pattern, str) and Path(pattern).name and not Path(pattern).anchor for pattern in patterns):
         raise ConfigError(f"local={local!r:.80}: give a path inside the data folder, or a list of them.")
     if not (folder := data or os.environ.get("AGENTGYM_DATA")):

@@ -1,0 +1,56 @@
+"""A scripted OpenAI-compatible server on loopback."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def completion(content=None, calls=(), finish="stop", usage=(10, 2), **more):
+    """`calls` are pairs of a name and the arguments' JSON text."""
+    message = {"role": "assistant", "content": content, **more}
+    if calls:
+        message["tool_calls"] = [
+            {"id": f"id{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
+            for index, (name, arguments) in enumerate(calls)
+        ]
+    counts = {"usage": {"prompt_tokens": usage[0], "completion_tokens": usage[1]}} if usage else {}
+    return 200, {"choices": [{"index": 0, "message": message, "finish_reason": finish}], **counts}
+
+
+def refusal(status, message, headers=None):
+    return status, {"error": {"message": message}}, headers or {}
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@contextlib.contextmanager
+def chat_server(script):
+    """`script(body)` gives a status, a body and perhaps headers. The server has `url`, `bodies` and `keys`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            server.bodies.append(body)
+            server.keys.append(self.headers["authorization"])
+            status, reply, *headers = script(body) if self.path == "/v1/chat/completions" else (404, "Not Found")
+            data = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
+            with contextlib.suppress(ConnectionError):  # the client gave up
+                self.send_response(status)
+                for name, value in {"content-length": len(data), **dict(*headers)}.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(data)
+
+        def log_message(self, *_):
+            pass
+
+    with _Server(("127.0.0.1", 0), Handler) as server:
+        server.url, server.bodies, server.keys = f"http://127.0.0.1:{server.server_port}/v1", [], []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
