@@ -97,6 +97,28 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
+def own(tmp_path):
+    import runs
+
+    (tmp_path / "own.py").write_text(runs.OWN_CODE)
+    return tmp_path / "own.py"
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path, own):
+    """Two steps of the tiny model, with overrides."""
+    import runs
+
+    import agentgym
+
+    def run(*overrides, out="run", progress=False, resume=False):
+        recipe = runs.small_recipe(tiny_model, own)
+        return agentgym.train(recipe, overrides, out=tmp_path / out, progress=progress, resume=resume)
+
+    return run
+
+
+@pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs the command in this process, and returns its exit status, output and error output."""
     from agentgym.cli.main import main

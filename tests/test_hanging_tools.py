@@ -217,3 +217,12 @@ def test_a_worker_ends_by_itself_if_its_parent_is_killed(tmp_path):
     tool = "def hang(): pathlib.Path('pid').write_text(str(os.getpid())); os.kill(os.getppid(), 9); time.sleep(60)"
     assert subprocess.run(script(tool, "process"), cwd=tmp_path, timeout=30).returncode == -9
     assert is_gone(int((tmp_path / "pid").read_text()))
+
+
+def test_an_astep_that_calls_step_is_refused_and_does_not_hang():
+    class Circular(agentgym.Env):
+        async def astep(self, action):
+            return self.step(action)
+
+    with pytest.raises(agentgym.ConfigError, match="without end"):
+        Circular().step("a")

@@ -13,54 +13,6 @@ import transformers
 import agentgym
 from agentgym import ConfigError, InfrastructureError
 
-OWN_CODE = """
-import dataclasses, agentgym
-
-class Letters(agentgym.Env):
-    "Two turns, each rewarded for the share of lower-case letters in the reply."
-    def reset(self, *, seed=None, options=None):
-        self.shares = []
-        return "Speak.", super().reset(seed=seed, options=options)[1]
-    def step(self, action):
-        self.shares.append(sum("a" <= c <= "z" for c in action) / max(len(action), 1))
-        return "Again.", self.shares[-1], len(self.shares) == 2, False, {}
-
-agentgym.register("Letters-v0", Letters)
-agentgym.register("Broken-v0", agentgym.ToolEnv, data=[{"prompt": "a"}], reward=lambda answer, task: task["gold"])
-
-def first(tasks, count, step, seed):
-    return [tasks[0]] * count
-async def pair(runner):
-    return [await runner.run("a"), await runner.run("b")]
-def bonus(episode, *, amount: float):
-    return dataclasses.replace(episode, outcome_rewards={"bonus": amount})
-def only_last(trees):
-    return [tree is trees[-1] for tree in trees]
-def outcome(trees):
-    return [[episode.outcome for episode in tree.episodes] for tree in trees]
-def reinforce(batch):
-    return -batch.advantages * batch.logp
-def constant(batch, *, value=0.0):
-    return batch.aggregate(batch.logp * 0 + value)
-"""
-
-
-@pytest.fixture
-def own(tmp_path):
-    (tmp_path / "own.py").write_text(OWN_CODE)
-    return tmp_path / "own.py"
-
-
-@pytest.fixture
-def train(tiny_model, tmp_path, own):
-    base = {"model": tiny_model, "env": f"{own}:Letters-v0", "steps": 2, "tasks_per_step": 2, "eval.tasks": 4}
-    base |= {"rollout.max_turn_tokens": 4, "update.learning_rate": 1e-2}
-
-    def run(*overrides, out="run", progress=False):
-        return agentgym.train(base, overrides, out=tmp_path / out, progress=progress)
-
-    return run
-
 
 @pytest.mark.parametrize(
     "method",

@@ -1,7 +1,7 @@
 """What the collector needs of an agent, and what a model agent needs of a policy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from agentgym.core.env import Env
@@ -38,8 +38,8 @@ class Request:
     stop_strings: Sequence[str] = ()
     begun: int = 0
     """How many of the last tokens already belong to the reply, so that a stop string may begin in them."""
-    root: int = 0
-    """How many of the first tokens are the tree's root, by which a tree is kept on one server."""
+    tree: int = field(default=0, compare=False)
+    """The same for the requests of one tree, which are best kept on one server."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import httpx
 
 from agentgym.core.errors import InfrastructureError, describe
 
-_TRANSIENT = {408, 409, 425, 429, 500, 502, 503, 504, 529}
+TRANSIENT = {408, 409, 425, 429, 500, 502, 503, 504, 529}
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED = 0.25, 30.0, 300.0
 _jitter = random.Random()
 
@@ -56,7 +56,7 @@ async def request(client: httpx.AsyncClient, method: str, url: str, *, retries: 
         except httpx.RequestError as error:
             problem = describe(error)
         else:
-            if response.status_code not in _TRANSIENT:
+            if response.status_code not in TRANSIENT:
                 break
             problem, asked = complaint(response), retry_after(response)
         if tries > retries:

@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from agentgym.agents.activations import dropping_cheap_tensors
 from agentgym.agents.attention import BY_BLOCK, Block, additive, block_mask
 from agentgym.agents.kernels import speed_up
 from agentgym.core.errors import ConfigError
+
+T = TypeVar("T")
 
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -44,9 +46,39 @@ class LanguageModel:
             self.branches = self._can_branch()
             """Whether a mask can keep branches apart. Recurrent and hybrid models must run row by row."""
 
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """The weights that training changes, by name."""
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
     def snapshot(self) -> "LanguageModel":
         """The present weights. Only what training changes is copied, so under LoRA this costs next to nothing."""
         return copy.deepcopy(self, {id(p): p for p in self.module.parameters() if not p.requires_grad})
+
+    @torch.no_grad()
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        for name, own in self.trained.items():
+            own.copy_(weights[name])
+
+    # The next five do next to nothing here. They are where a sharded model differs.
+
+    def one_pass(self, compute: Callable[[], T]) -> T:
+        """Run what uses the weights for one micro-batch."""
+        return compute()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def like(self, weight: Tensor, values: Tensor) -> Tensor:
+        """Values for each element of a weight, laid out as it is."""
+        return values.to(weight.device, copy=True)
+
+    def gathered(self) -> "LanguageModel":
+        """A model whose trained weights can be saved or copied."""
+        return self
+
+    def on_host(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Loads a model, its tokenizer and a policy from settings, and saves them for plain transformers."""
+"""Loads a model, its tokenizer and a policy from settings."""
 
 import json
 from dataclasses import dataclass
@@ -25,9 +25,10 @@ class LocalModel:
     def agent(self, temperature: float, stop: list[str]) -> ModelAgent:
         return ModelAgent(self.chat, self.policy, self.model.context_length, temperature, stop)
 
-    def save(self, folder: Path) -> None:
-        self.model.module.save_pretrained(folder)
-        self.chat.template.tokenizer.save_pretrained(folder)
+
+def local_policy(model: LanguageModel, chat: Chat, settings: ModelSettings, *, solo: bool = False) -> LocalPolicy:
+    limits = {"max_batch": settings.max_batch, "cache_tokens": settings.cache_tokens}
+    return LocalPolicy(model, chat.template.decode, solo=solo, **limits)
 
 
 def choose_device(name: str) -> torch.device:
@@ -71,8 +72,7 @@ def load_local_model(settings: ModelSettings, *, seed: int = 0, training: bool =
     if settings.lora_rank and not hasattr(module, "peft_config"):
         module = _with_lora(module, settings, seed)
     model = LanguageModel(module.to(device), autocast=torch.bfloat16 if half else None)
-    policy = LocalPolicy(model, chat.template.decode, max_batch=settings.max_batch, cache_tokens=settings.cache_tokens)
-    return LocalModel(model, chat, policy)
+    return LocalModel(model, chat, local_policy(model, chat, settings))
 
 
 def _load_module(settings: ModelSettings, dtype: torch.dtype) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from agentgym.agents.agent import Completion, Request
 from agentgym.agents.language_model import LanguageModel
-from agentgym.agents.prefix_cache import Cursor, PrefixCache, RowCache
+from agentgym.agents.prefix_cache import Cursor, PrefixCache, RowCache, SoloCache
 from agentgym.core.concurrency import run_sync
 from agentgym.core.errors import InfrastructureError, describe
 from agentgym.core.tree import StopReason
@@ -58,6 +58,7 @@ class LocalPolicy:
         decode: Turns tokens into text, to find stop strings.
         max_batch: The most requests in one forward pass.
         cache_tokens: The budget of the KV cache. Requests wait for room, but one always runs.
+        solo: Take one request at a time, so that its reply is the same bit for bit whatever else is asked.
     """
 
     def __init__(
@@ -67,9 +68,10 @@ class LocalPolicy:
         *,
         max_batch: int = 32,
         cache_tokens: int = 32_768,
+        solo: bool = False,
     ) -> None:
         self._model, self._decode = model, decode
-        self._max_batch, self._cache_tokens = max_batch, cache_tokens
+        self._max_batch, self._cache_tokens, self._solo = 1 if solo else max_batch, cache_tokens, solo
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="agentgym-policy")
         self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._borrowed_thread = False
@@ -104,7 +106,9 @@ class LocalPolicy:
 
     def _drop_cache(self) -> None:
         model = self._model
-        self.cache = PrefixCache(model, self._cache_tokens) if model.branches else RowCache(model)
+        self.cache: PrefixCache | SoloCache | RowCache = RowCache(model)
+        if model.branches:
+            self.cache = SoloCache(model) if self._solo else PrefixCache(model, self._cache_tokens)
         self._cached_version = model.version
 
     def _serve(self, more_to_come: Callable[[], bool]) -> None:

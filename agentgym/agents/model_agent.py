@@ -28,9 +28,9 @@ class ModelAgent:
         return self.chat.action(context, await self._generate(context, (), seed, max_tokens), env.tools, self.stop)
 
     async def _generate(self, context: Node, begun: Sequence[int], seed: int, max_tokens: int) -> Completion:
-        tokens, root = [*context.context(), *begun], context.path()[0].length
+        tokens, tree = [*context.context(), *begun], id(context.path()[0])
         return await self.policy.generate(
-            Request(tokens, max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop, len(begun), root)
+            Request(tokens, max_tokens, seed, self.temperature, self.chat.stop_ids, self.stop, len(begun), tree)
         )
 
     async def resume(self, source: Node, reused: int, env: Env, seed: int, max_tokens: int) -> Node:

@@ -14,6 +14,7 @@ from agentgym.agents.language_model import LanguageModel
 
 _ROOT = -1
 _MAX_PASS_TOKENS = 512  # a long prompt is read over several passes, so that running replies keep moving
+_PIECE = 32
 _COPY_IN_QUERIES = 16  # copying a slot costs about as much as attending to it from this many tokens
 
 
@@ -150,6 +151,39 @@ def _block(group: Sequence[tuple[Cursor, int]]) -> Block:
         visible[row : row + count, np.searchsorted(keys, path)] = np.tri(count, len(path), len(path) - count)
         row += count
     return Block(keys, visible)
+
+
+class SoloCache:
+    """One sequence at a time, in passes that depend on its tokens alone, so that its rounding does too.
+
+    A prompt is read in pieces that start at fixed depths. The whole pieces that it shares with the last are kept.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self._pool = model, _Pool()
+        self._kept: list[int] = []
+        self.computed_tokens = 0
+
+    def advance(self, cursors: Sequence[Cursor]) -> tuple[list[int], Tensor]:
+        [cursor] = cursors
+        tokens, start = cursor.tokens, cursor.done
+        if not start:
+            while start + _PIECE < len(tokens) and tokens[start : start + _PIECE] == self._kept[start : start + _PIECE]:
+                start += _PIECE
+            del self._kept[start:]
+        for first in range(start, len(tokens), _PIECE):
+            hidden = self._compute(piece := tokens[first : first + _PIECE], first)
+            self._kept += piece if len(piece) == _PIECE else ()
+        cursor.done = len(tokens)
+        return [0], hidden[-1:]
+
+    def _compute(self, piece: list[int], first: int) -> Tensor:
+        model, pool, depths = self._model, self._pool, np.arange(first + len(piece))
+        pool.size = pool.size if len(depths) <= pool.size else 2 * len(depths)
+        pool.write, pool.read = model.tensor(depths[first:]), model.tensor(depths)
+        self.computed_tokens += len(piece)
+        block = Block(depths, np.tri(len(piece), len(depths), first, dtype=bool))
+        return model.run_trie(piece, depths[first:], [block], depths, pool)
 
 
 class RowCache:

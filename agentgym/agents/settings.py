@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from agentgym.core.settings import Settings
 
@@ -27,3 +27,16 @@ class ModelSettings(Settings):
     lora_targets: Literal["all-linear"] | list[str] = "all-linear"
     max_batch: PositiveInt = 32
     cache_tokens: PositiveInt = 32_768
+
+
+class EngineSettings(Settings):
+    """What samples during training."""
+
+    name: Literal["local", "vllm"] = "local"
+    urls: list[str] = Field(default_factory=list)
+    timeout: PositiveFloat = 600.0
+    """Seconds for one request."""
+    retries: NonNegativeInt = 15
+    """Further tries of a request. The waits between them come to three minutes or so, in which a server can restart."""
+    max_gap: PositiveFloat = 0.1
+    """The mean difference from the trainer's log-probs above which a server is refused at the start."""

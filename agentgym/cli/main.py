@@ -80,9 +80,10 @@ def train(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as steps=20.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A new folder for the run. By default one under runs/.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
 ) -> None:
     """Train a model by a recipe."""
-    agentgym.train(recipe, keywords(overrides, "out"), out=out)
+    agentgym.train(recipe, keywords(overrides, "out"), out=out, resume=resume)
 
 
 @app.command()

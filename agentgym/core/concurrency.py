@@ -14,11 +14,14 @@ import queue
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from agentgym.core.errors import ConfigError
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_DEEPEST_NESTING = 16
 _CLEAN_UP_SECONDS = 10.0
 _CANCEL_GRACE_SECONDS = 0.25
 
@@ -105,6 +108,11 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     Code that runs on one of these loops and calls a sync form gets the next, since it blocks its own.
     """
     depth: int = getattr(_nesting, "depth", 0)
+    if depth > _DEEPEST_NESTING:
+        raise ConfigError(
+            "Sync and async forms call each other without end, as when astep() calls self.step(). "
+            "Put what both need in a method of its own."
+        )
     with _loops_lock:
         if depth not in _loops:
             loop = _loops[depth] = asyncio.new_event_loop()
@@ -122,6 +130,30 @@ def _background_loop() -> asyncio.AbstractEventLoop:
         return _loops[depth]
 
 
+class Running(Generic[T]):
+    """A coroutine that goes on in the background of sync code."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._ended = threading.Event()
+        try:
+            loop = _background_loop()
+        except ConfigError:
+            coroutine.close()
+            raise
+        self.future = asyncio.run_coroutine_threadsafe(self._run(coroutine), loop)
+
+    async def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await coroutine
+        finally:
+            self._ended.set()
+
+    def stop(self) -> None:
+        """Cancel it unless it has ended, and wait for its clean-up."""
+        if self.future.cancel():
+            self._ended.wait(_CLEAN_UP_SECONDS)
+
+
 def run_sync(
     coroutine: Coroutine[Any, Any, T], meanwhile: Callable[[concurrent.futures.Future[T]], None] | None = None
 ) -> T:
@@ -130,22 +162,13 @@ def run_sync(
     `meanwhile(future)` can put the calling thread to use until then. Ctrl-C cancels the coroutine and
     waits for its clean-up before going on.
     """
-    ended = threading.Event()
-
-    async def run() -> T:
-        try:
-            return await coroutine
-        finally:
-            ended.set()
-
-    future = asyncio.run_coroutine_threadsafe(run(), _background_loop())
+    running = Running(coroutine)
     try:
         if meanwhile is not None:
-            meanwhile(future)
-        return future.result()
+            meanwhile(running.future)
+        return running.future.result()
     finally:
-        if future.cancel():
-            ended.wait(_CLEAN_UP_SECONDS)
+        running.stop()
 
 
 class GivenUp(Exception):

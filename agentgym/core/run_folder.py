@@ -103,7 +103,7 @@ class RunFolder:
     def __init__(
         self, path: Path, config: Mapping[str, Any], resume: bool = False, may_change: Collection[str] = ()
     ) -> None:
-        self.path, self._resolved = path, path.resolve()
+        self.path, self._resolved, self._existed = path, path.resolve(), path.exists()
         check_folder(path, config, resume, may_change)
         self._lock: int | None = _claim(path)
         try:
@@ -128,6 +128,17 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
             _held.discard(self._resolved)
+
+    def give_up(self) -> None:
+        """Undo the claim if no result has been written, so that the mended command can have the same folder."""
+        own = [self.path / name for name in ("config.json", "lock", "trees")]
+        if not self.resumed and set(self.path.rglob("*")) == set(own):
+            self.close()
+            own[0].unlink()
+            own[1].unlink()
+            own[2].rmdir()
+            if not self._existed:
+                self.path.rmdir()
 
     def write_metrics(self, metrics: Mapping[str, float], name: str = "metrics") -> dict[str, float]:
         """Append a line, and return it as written."""

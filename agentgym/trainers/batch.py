@@ -140,14 +140,14 @@ class Batches:
             taught=torch.tensor([row.teacher is not None for row in rows], dtype=torch.bool, device=logp.device),
             episodes=[row.episode for row in rows],
             totals=self.totals,
-            count=self._count,
+            count=self.count,
             step=self._step,
             vocabulary=self._vocabulary,
             aggregation=self._settings.aggregation,
             horizon=self._settings.horizon,
         )
 
-    def _count(self, select: Selection) -> int:
+    def count(self, select: Selection) -> int:
         if select not in self._counts:
             self._counts[select] = int(select(self.whole).sum())
         return self._counts[select]

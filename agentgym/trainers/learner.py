@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from agentgym.agents.chat import Chat
 from agentgym.agents.language_model import LanguageModel
@@ -15,11 +16,40 @@ from agentgym.core.seeds import derive_seed
 from agentgym.core.tree import Tree
 from agentgym.trainers.batch import Batch, Batches, Totals
 from agentgym.trainers.objective import Objective
-from agentgym.trainers.packing import Pack
+from agentgym.trainers.packing import Pack, dealt
+from agentgym.trainers.ranks import Ranks
 from agentgym.trainers.recipe import UpdateSettings
 from agentgym.trainers.rows import Kind, Row, episode_row
-from agentgym.trainers.scoring import Scorer
+from agentgym.trainers.scoring import Scorer, reply_logprobs
 from agentgym.trainers.teacher import Teacher
+
+_ADAM = ("step", "exp_avg", "exp_avg_sq")
+
+
+class Tally:
+    """The metrics of one optimiser step, in which only the `computed` rows went through the model."""
+
+    def __init__(self, rows: Sequence[Row], computed: Sequence[Row]) -> None:
+        self._in_rows, self._totals = sum(len(path) for row in rows for path in row.paths), Totals.of(computed)
+        self._sums: dict[str, float] = defaultdict(float, {"loss": 0.0, "tokens/computed": 0})
+        self._gap = 0.0
+
+    def add(self, batch: Batch, terms: Mapping[str, Tensor], tokens: int) -> None:
+        sums, totals = self._sums, self._totals
+        sums["tokens/computed"] += tokens
+        for name, term in terms.items():
+            sums[f"loss/{name}"] += (value := term.item())
+            sums["loss"] += value
+        self._gap = max(self._gap, batch.log_ratio.abs().max().item())
+        if totals.action_tokens:
+            sums["entropy"] += batch.entropy[batch.mask].sum().item() / totals.action_tokens
+        if totals.body_tokens:
+            sums["observation_loss"] -= batch.logp[batch.body_mask].sum().item() / totals.body_tokens
+
+    def metrics(self, ranks: Ranks) -> dict[str, float]:
+        shares, gaps = zip(*ranks.gather((self._sums, self._gap)), strict=True)
+        sums = {name: sum(share.get(name, 0) for share in shares) for names in shares for name in names}
+        return sums | {"logprob_gap": max(gaps), "tokens/in_rows": self._in_rows}
 
 
 class Learner:
@@ -30,15 +60,16 @@ class Learner:
         objective: Objective,
         temperature: float,
         chat: Chat | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._model, self._settings, self._objective = model, settings, objective
+        self._model, self._settings, self._objective, self._ranks = model, settings, objective, ranks or Ranks()
         self._scorer = Scorer(settings, temperature, settings.packing and model.branches)
         self._reference = model.snapshot() if objective.having("needs_reference") else None
         self._teacher = None
         for loss in objective.having("teacher_note"):
             assert chat is not None
             self._teacher = Teacher(model, chat, loss)
-        self._parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
+        self._parameters = list(model.trained.values())
         self._optimizer = torch.optim.AdamW(
             self._parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )
@@ -49,10 +80,11 @@ class Learner:
         version, passes = self._model.version, []
         for part in self._minibatches(rows, step):
             metrics = self._backward(part, step)
-            norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm).item()
+            clipped = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm)
+            norm = self._model.whole(clipped).item()
             if math.isfinite(norm) and metrics["tokens/computed"]:
+                self._model.version += 1  # first, so that weights that a failure left half changed are known as changed
                 self._optimizer.step()
-                self._model.version += 1
             self._optimizer.zero_grad()
             passes.append(metrics | {"grad_norm": norm})
         if (updates := self._model.version - version) and self._teacher:
@@ -64,6 +96,24 @@ class Learner:
         """Add the gradient of all the episodes to the parameters, and take no step."""
         rows, before = self._prepare(trees, step)
         return _summary([self._backward(rows, step)]) | before
+
+    def _copies(self) -> dict[str, LanguageModel]:
+        copies = {"reference": self._reference, "teacher": self._teacher.model if self._teacher else None}
+        return {part: model for part, model in copies.items() if model}
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """What a checkpoint needs beside the weights: in each part, a tensor for each weight by name."""
+        known = {name: self._optimizer.state.get(weight) for name, weight in self._model.trained.items()}
+        parts = {part: {name: state[part] for name, state in known.items() if state} for part in _ADAM}
+        return parts | {part: model.trained for part, model in self._copies().items()}
+
+    def restore(self, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for name, weight in self._model.trained.items():
+            if name in parts["step"]:
+                moments = {part: self._model.like(weight, parts[part][name]) for part in _ADAM[1:]}
+                self._optimizer.state[weight] = {"step": parts["step"][name].to(weight.device, copy=True), **moments}
+        for part, model in self._copies().items():
+            model.assign(parts[part])
 
     def _prepare(self, trees: Sequence[Tree], step: int) -> tuple[list[Row], dict[str, float]]:
         objective, settings = self._objective, self._settings
@@ -89,9 +139,13 @@ class Learner:
     def _look_first(self, rows: Sequence[Row]) -> dict[str, float]:
         """Score every row under the weights as they are before the step."""
         own, gap = {row: np.zeros(0) for row in rows}, 0.0
-        for group, pack in self._scorer.packs(rows):
+        places, found = {row: place for place, row in enumerate(rows)}, list[tuple[int, list[float], list[float]]]()
+        for group, pack in self._packs(rows):
             scores = self._scorer(self._model, group, pack)
-            for row, logp, entropy in zip(group, scores.logp.tolist(), scores.entropy.tolist(), strict=True):
+            found += zip(map(places.__getitem__, group), scores.logp.tolist(), scores.entropy.tolist(), strict=True)
+        for share in self._ranks.gather(found):
+            for place, logp, entropy in share:
+                row = rows[place]
                 own[row], row.old_entropy = np.array(logp[: len(row.tokens)]), entropy[: len(row.tokens)]
                 gaps = np.nan_to_num(own[row] - row.old_logprobs)[np.array(row.kinds) == Kind.ACTION]
                 gap = max(gap, float(np.abs(gaps).max(initial=0)))
@@ -115,23 +169,22 @@ class Learner:
     def _backward(self, rows: Sequence[Row], step: int) -> dict[str, float]:
         """Add one optimiser step's gradient to the parameters, a micro-batch at a time."""
         batches = Batches(rows, self._settings, step, self._model.vocabulary)
-        totals = Totals.of(needed := self._objective.needed(rows))
-        sums: dict[str, float] = defaultdict(float, {"loss": 0.0, "logprob_gap": 0.0, "tokens/computed": 0})
-        for group, pack in self._scorer.packs(needed):
+        tally = Tally(rows, needed := self._objective.needed(rows))
+        for group, pack in self._packs(needed):
             batch = self._batch(batches, group, pack)
             terms = self._objective.terms(batch, group)
-            loss = torch.stack(list(terms.values())).sum()
-            loss.backward()
-            sums["tokens/computed"] += len(pack.tokens)
-            sums["loss"] += loss.item()
-            for name, term in terms.items():
-                sums[f"loss/{name}"] += term.item()
-            sums["logprob_gap"] = max(sums["logprob_gap"], batch.log_ratio.abs().max().item())
-            if totals.action_tokens:
-                sums["entropy"] += batch.entropy[batch.mask].sum().item() / totals.action_tokens
-            if totals.body_tokens:
-                sums["observation_loss"] -= batch.logp[batch.body_mask].sum().item() / totals.body_tokens
-        return dict(sums) | {"tokens/in_rows": sum(len(path) for row in rows for path in row.paths)}
+            torch.stack(list(terms.values())).sum().backward()
+            tally.add(batch, terms, len(pack.tokens))
+        return tally.metrics(self._ranks)
+
+    def _packs(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Pack]]:
+        """This rank's share. In a round that has nothing for it, it still makes a pass, which the others wait for."""
+        share = self._scorer.share
+        for groups in dealt(rows, self._settings.micro_batch_tokens, self._ranks.size, share=share):
+            if group := groups[self._ranks.rank]:
+                yield group, Pack.of(group, share=share)
+            elif (idle := reply_logprobs(self._model, [0], [0], 1.0)).requires_grad:
+                (0 * idle.sum()).backward()
 
     def _batch(self, batches: Batches, rows: list[Row], pack: Pack) -> Batch:
         with torch.no_grad():

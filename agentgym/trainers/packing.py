@@ -1,5 +1,6 @@
 """Packs rows into token tries, so that a token that several rows share is computed once."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,21 @@ def micro_batches(rows: Sequence[Row], budget: int, *, share: bool) -> list[list
             batches.append([row])
             size = alone
     return batches
+
+
+def dealt(rows: Sequence[Row], budget: int, ranks: int, *, share: bool) -> list[list[list[Row]]]:
+    """Rounds of a micro-batch for each rank, perhaps an empty one. Ranks wait for each other at every round.
+
+    There are as few rounds as the budget allows, and within that the largest micro-batch is as small as it can be.
+    """
+    batches = micro_batches(rows, budget, share=share)
+    places = -(-len(batches) // ranks) * ranks
+    if ranks > 1:
+        fits = bisect.bisect(range(budget), False, key=lambda b: len(micro_batches(rows, b, share=share)) <= places)
+        batches = micro_batches(rows, fits, share=share)
+        batches.sort(key=lambda batch: -len(Pack.of(batch, share=share).tokens))
+    batches += [[]] * (-len(batches) % ranks)
+    return [batches[first : first + ranks] for first in range(0, len(batches), ranks)]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """What a recipe may say. `docs/recipes.md` explains each key."""
 
+import re
 from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from agentgym.agents.settings import ModelSettings
+from agentgym.agents.settings import EngineSettings, ModelSettings
 from agentgym.core.errors import ConfigError
 from agentgym.core.settings import Settings
-from agentgym.rollout.settings import RolloutSettings
+from agentgym.rollout.settings import RolloutSettings, WorkerSettings
 
 Aggregation: TypeAlias = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -80,6 +81,17 @@ class Recipe(Settings):
     tasks_per_step: PositiveInt = 8
     token_budget: PositiveInt | None = None
     """Stop after the step that brings the sampled tokens to this many."""
+    checkpoint_every: NonNegativeInt = 25
+    """Steps between checkpoints, beside the one at the end or at a stop."""
+    keep_checkpoints: PositiveInt = 2
+    deterministic: bool = False
+    overlap: bool = False
+    """Learn from each tree as it ends, while the others are still played."""
+    staleness: NonNegativeInt = 0
+    """Play this many steps ahead of the update."""
+    loggers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    engine: EngineSettings = EngineSettings()
+    workers: WorkerSettings = WorkerSettings()
     rollout: RolloutSettings = RolloutSettings()
     task_sampler: PluginChoice = PluginChoice(name="shuffled")
     sampler: PluginChoice = PluginChoice(name="chain")
@@ -93,6 +105,14 @@ class Recipe(Settings):
     warm_start: WarmStartSettings = WarmStartSettings()
     eval: EvalSettings = EvalSettings()
 
+    @property
+    def overlaps(self) -> bool:
+        return self.overlap or self.staleness > 0
+
+    @property
+    def streams(self) -> bool:
+        return self.overlap and not self.staleness
+
     @classmethod
     def dotted_keys(cls) -> list[str]:
         return ["env.data", "env.heldout", "sampler.samples", *super().dotted_keys(), "extends", "preset"]
@@ -104,4 +124,27 @@ class Recipe(Settings):
             raise ConfigError("rollout.temperature=0 makes all attempts alike, so nothing is learnt. Raise it.")
         if not recipe.warm_start.steps and recipe.warm_start.data != "oracle":
             raise ConfigError("warm_start.data is set, but warm_start.steps is 0. Say how many steps to take on it.")
+        if recipe.deterministic and (recipe.overlaps or recipe.engine.name != "local"):
+            raise ConfigError(
+                "deterministic=true needs the local engine, and no overlap or staleness: with those, "
+                "the result depends on timing. Turn off one or the other."
+            )
+        _check_engine(recipe.engine)
         return recipe
+
+
+def _check_engine(engine: EngineSettings) -> None:
+    if (engine.name == "vllm") != bool(engine.urls):
+        raise ConfigError("""engine=vllm and engine.urls go together, as in 'engine.urls=["http://127.0.0.1:8000"]'.""")
+    for url in engine.urls:
+        if not re.fullmatch(r"https?://(\[[\da-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/[\w./-]*)?", url):
+            raise ConfigError("Write each of engine.urls like http://127.0.0.1:8000. A key goes in VLLM_API_KEY.")
+
+
+# How long and where a run goes on, and with how much memory, but not what it learns.
+FREE_ON_RESUME = {
+    *("steps", "token_budget", "checkpoint_every", "keep_checkpoints", "loggers", "workers", "rollout.concurrency"),
+    *("engine.urls", "engine.timeout", "engine.retries", "engine.max_gap"),
+    *("model.device", "model.max_batch", "model.cache_tokens"),
+    *("update.micro_batch_tokens", "update.logit_chunk", "update.gradient_checkpointing"),
+}

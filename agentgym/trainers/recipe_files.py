@@ -17,7 +17,7 @@ RecipeSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 BUILT_IN = Path(__file__).parent / "recipes"
 # For these tables a bare value stands for one key, as `env = "Lookup-v0"` does for `env.id`.
 _MAIN_KEYS = {"model": "name", "env": "id"} | dict.fromkeys(
-    ["task_sampler", "sampler", "advantage", "policy_loss"], "name"
+    ["engine", "task_sampler", "sampler", "advantage", "policy_loss"], "name"
 )
 _PLUGIN_LISTS = ("rewards", "filters", "auxiliary", "corrections")
 _PATH_KEYS = ("id", "name", "chat_template", "base", "guide", *FILE_OPTIONS)

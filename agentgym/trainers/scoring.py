@@ -75,6 +75,16 @@ def token_logprobs(
     return Scores(*(torch.cat(column)[restore] for column in zip(*parts, strict=True)))
 
 
+def reply_logprobs(model: LanguageModel, context: Sequence[int], reply: Sequence[int], temperature: float) -> Tensor:
+    """For one short reply, by an ordinary pass."""
+
+    def compute() -> Tensor:
+        logits = model.logits(model.run_row([*context, *reply[:-1]])[0][-len(reply) :])
+        return (logits / temperature).log_softmax(-1).gather(-1, model.tensor(reply)[:, None]).sum(-1)
+
+    return model.one_pass(compute)
+
+
 @dataclass(frozen=True)
 class Scorer:
     """Runs rows through a model in packs, and gathers the results back into a padded line for each row."""
@@ -93,16 +103,15 @@ class Scorer:
         lengths = [len(row.tokens) for row in rows]
         if isinstance(top, Tensor):
             top = torch.cat([ids[:length] for ids, length in zip(top, lengths, strict=True)])
-        with checkpointing(model.module) if self.settings.gradient_checkpointing else contextlib.nullcontext():
-            hidden = pack.hidden(model)
-        flat = token_logprobs(
-            model.logits,
-            hidden,
-            pack.sources,
-            [token for row in rows for token in row.tokens],
-            [self.temperature if kind == Kind.ACTION else 1.0 for row in rows for kind in row.kinds],
-            self.settings.logit_chunk,
-            top=top,
-            entropy_gradient=entropy,
-        )
+        tokens, chunk = [token for row in rows for token in row.tokens], self.settings.logit_chunk
+        temperatures = [self.temperature if kind == Kind.ACTION else 1.0 for row in rows for kind in row.kinds]
+
+        def compute() -> Scores:
+            with checkpointing(model.module) if self.settings.gradient_checkpointing else contextlib.nullcontext():
+                hidden = pack.hidden(model)
+            return token_logprobs(
+                model.logits, hidden, pack.sources, tokens, temperatures, chunk, top=top, entropy_gradient=entropy
+            )
+
+        flat = model.one_pass(compute)
         return Scores(*(pad_sequence(list(column.split(lengths)), batch_first=True) for column in flat))

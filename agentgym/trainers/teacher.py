@@ -16,7 +16,7 @@ class Teacher:
     """Serves a loss that has `teacher_note(episode, group)`, and perhaps `teacher_rate` and `top_k`."""
 
     def __init__(self, student: LanguageModel, chat: Chat, loss: Any) -> None:
-        self._student, self._model, self._chat = student, student.snapshot(), chat
+        self._student, self.model, self._chat = student, student.snapshot(), chat
         self._note, self._rate = loss.teacher_note, getattr(loss, "teacher_rate", 0.0)
         self.top_k: int = getattr(loss, "top_k", 0)
 
@@ -28,7 +28,7 @@ class Teacher:
         plain, noted = list(prompt.tokens), self._chat.with_note(prompt, note)
         if any(path[: len(plain)] != plain for path in row.paths):
             return None
-        paths, limit = [noted + path[len(plain) :] for path in row.paths], self._model.context_length
+        paths, limit = [noted + path[len(plain) :] for path in row.paths], self.model.context_length
         if limit and max(map(len, paths)) > limit:
             return None
         return replace(row, paths=paths, places=[(path, at + len(noted) - len(plain)) for path, at in row.places])
@@ -40,12 +40,12 @@ class Teacher:
         index = {row.teacher: number for number, row in enumerate(rows) if row.teacher}
         for group, pack in scorer.packs(list(index)):
             lines, width = [index[row] for row in group], max(len(row.tokens) for row in group)
-            scores = scorer(self._model, group, pack, top=student.top_ids[lines])
+            scores = scorer(self.model, group, pack, top=student.top_ids[lines])
             logp[lines, :width], top[lines, :width] = scores.logp, scores.top_logp
         return Teaching(logp, top, student.top_logp)
 
     @torch.no_grad()
     def follow(self) -> None:
-        for own, latest in zip(self._model.module.parameters(), self._student.module.parameters(), strict=True):
-            if latest.requires_grad:
-                own.lerp_(latest, self._rate)
+        latest = self._student.trained
+        for name, own in self.model.trained.items():
+            own.lerp_(self._student.whole(latest[name]), self._rate)

@@ -65,15 +65,16 @@ class EPO:
     def __post_init__(self) -> None:
         if self.low >= self.high:
             raise ConfigError(f"EPO's band from {self.low} to {self.high} is empty. Set low below high.")
-        self._history: dict[int, tuple[float, int]] = {}  # by turn: the sum of steps' means, and their number
+        self.state: dict[str, list[float]] = {}  # by turn: the sum of steps' means, and their number
 
     def begin(self, step: Batch) -> None:
         for turn in step.turns[step.mask].unique().tolist():
-            total, count = self._history.get(turn, (0.0, 0))
-            self._history[turn] = total + step.old_entropy[step.mask & (step.turns == turn)].mean().item(), count + 1
+            total, count = self.state.get(str(turn), (0.0, 0))
+            mean = step.old_entropy[step.mask & (step.turns == turn)].mean().item()
+            self.state[str(turn)] = [total + mean, count + 1]
 
     def __call__(self, batch: Batch) -> Tensor:
-        past = [self._history.get(turn, (0.0, 1)) for turn in range(int(batch.turns.max()) + 1)]
+        past = [self.state.get(str(turn), (0.0, 1)) for turn in range(int(batch.turns.max()) + 1)]
         entropy = batch.entropy
         usual = entropy.new_tensor([total / count for total, count in past])[batch.turns]
         low, high = self.low * usual, self.high * usual

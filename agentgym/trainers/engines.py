@@ -1,0 +1,154 @@
+"""What samples during training, and how new weights reach it."""
+
+import secrets
+import shutil
+from collections.abc import Coroutine
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Protocol, TypeVar
+
+from agentgym.agents.agent import Completion, Policy, Request
+from agentgym.agents.gate import Gate
+from agentgym.agents.language_model import LanguageModel
+from agentgym.agents.loading import LocalModel, local_policy
+from agentgym.agents.vllm_policy import VllmPolicy
+from agentgym.agents.vllm_server import Server, Weights
+from agentgym.core.concurrency import in_thread, run_sync
+from agentgym.core.errors import ConfigError
+from agentgym.core.messages import Message
+from agentgym.trainers.recipe import Recipe
+from agentgym.trainers.trainee import Trainee
+
+T = TypeVar("T")
+
+
+class Engine(Protocol):
+    @property
+    def policy(self) -> Policy: ...
+
+    @property
+    def context_length(self) -> int | None: ...
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine that samples, from sync code."""
+
+    def publish(self, trainee: Trainee) -> None:
+        """Sample from the trainee's present weights from now on."""
+
+    def close(self) -> None: ...
+
+
+class SharedEngine:
+    """Samples from the very weights that are trained, between updates."""
+
+    def __init__(self, local: LocalModel, recipe: Recipe) -> None:
+        self.policy = local_policy(local.model, local.chat, recipe.model, solo=recipe.deterministic)
+        self.context_length = local.model.context_length
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self.policy.run(coroutine)
+
+    def publish(self, trainee: Trainee) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class CopyEngine:
+    """Samples from a copy of the trained weights, for when those are being updated meanwhile or are sharded."""
+
+    def __init__(self, local: LocalModel, recipe: Recipe) -> None:
+        self._model, self._gate, self._overlaps = local.model.snapshot(), Gate(), recipe.overlaps
+        self._sampler = local_policy(self._model, local.chat, recipe.model, solo=recipe.deterministic)
+        self.policy, self.context_length = self, local.model.context_length
+
+    async def generate(self, request: Request) -> Completion:
+        async with self._gate.passing():
+            return await self._sampler.generate(request)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return run_sync(coroutine) if self._overlaps else self._sampler.run(coroutine)
+
+    def publish(self, trainee: Trainee) -> None:
+        if self._model.version != trainee.model.version:
+            run_sync(self._take(trainee.gathered(), trainee.model.version))
+
+    async def _take(self, source: LanguageModel, version: int) -> None:
+        async with self._gate.shut():
+            await in_thread(self._model.assign, source.trained)
+            self._model.version = version
+
+    def close(self) -> None:
+        pass
+
+
+class VllmEngine:
+    """Weights go over as files, in a folder that the servers can read."""
+
+    def __init__(self, local: LocalModel, recipe: Recipe, folder: Path) -> None:
+        self._recipe, self._folder, self._name = recipe, folder.resolve(), f"agentgym-{secrets.token_hex(4)}"
+        self.policy = VllmPolicy(recipe.engine, local.chat.template.decode)
+        self._own_limit, self._version = local.model.context_length, -1
+
+    @property
+    def context_length(self) -> int | None:
+        return min(filter(None, [self._own_limit, *(s.context_length for s in self.policy.servers)]), default=None)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return run_sync(coroutine)
+
+    def check(self, trainee: Trainee) -> None:
+        """Refuse a server that samples from another distribution than the trainer's. Leaves them all up to date."""
+        recipe = self._recipe
+        for server in self.policy.servers:
+            try:
+                run_sync(self.policy.patiently(server.identify, min(recipe.engine.retries, 3)))
+            except ConfigError:
+                raise
+            except Exception as error:
+                raise ConfigError(f"{error} Start vLLM there first, or correct engine.urls.") from error
+            # Another name may be the same model by another path. Weights sent to another model could bring it down.
+            if not recipe.model.lora_rank and server.source != recipe.model.name and not trainee.model.version:
+                self._compare(server, trainee, None)
+        self.publish(trainee)
+        for server in self.policy.servers:
+            self._compare(server, trainee, self.policy.published[-1])
+
+    def _compare(self, server: Server, trainee: Trainee, weights: Weights | None) -> None:
+        # Far from 1, so that log-probs from before the temperature cannot pass for rounding.
+        temperature = 1.0 if self._recipe.rollout.temperature == 1 else 2.0
+        prompt = trainee.chat.prompt([Message("user", "Tell me about a city.")], []).tokens
+        request = Request(prompt, 16, 0, temperature)
+        reply = run_sync(self.policy.patiently(lambda: server.complete(request, weights), 3))
+
+        def gap(temperature: float) -> float:
+            if max(reply.tokens) >= trainee.model.vocabulary:
+                return float("inf")
+            own = trainee.score(prompt, reply.tokens, temperature)
+            return fmean(abs(mine - theirs) for mine, theirs in zip(own, reply.logprobs, strict=True))
+
+        if (found := gap(temperature)) <= (limit := self._recipe.engine.max_gap):
+            return
+        if max(reply.logprobs) > 0 or gap(1.0) <= limit:
+            cause = "It does not report them after temperature. Start it with --logprobs-mode processed_logprobs."
+        else:
+            cause = (
+                f"It serves {server.source}, and the trainer has {self._recipe.model.name}. Start it afresh with that "
+                "model, as a run without LoRA leaves its own weights there. If it is quantised, raise engine.max_gap."
+            )
+        raise ConfigError(f"The log-probs of {server.url} differ from the trainer's by {found:.2g} a token. {cause}")
+
+    def publish(self, trainee: Trainee) -> None:
+        if (version := trainee.model.version) == self._version:
+            return
+        name = f"{self._name}-{version}"
+        weights = Weights(name, version, self._folder / name, adapter=bool(self._recipe.model.lora_rank))
+        trainee.gathered().module.save_pretrained(weights.folder)
+        for old in run_sync(self.policy.publish(weights)):
+            shutil.rmtree(old.folder, ignore_errors=True)
+        self._version = version
+
+    def close(self) -> None:
+        run_sync(self.policy.aclose())
+        shutil.rmtree(self._folder, ignore_errors=True)
