@@ -32,8 +32,6 @@ from agentgym.rollout.samplers import SAMPLERS, ChainSampler, TreeSampler
 from agentgym.rollout.settings import RolloutSettings, WorkerSettings
 from agentgym.rollout.survey import survey
 
-pytestmark = pytest.mark.slow
-
 TASKS = [str(number) for number in range(8)]
 USER_FILE = '''
 import asyncio, os, sys
@@ -213,6 +211,7 @@ def on_both_nodes(workers, given):
     ("sampler", "options"),
     [("chain", {"samples": 3}), ("tree", {}), ("eptree", {"trees": 1}), ("cleaner", {"samples": 3})],
 )
+@pytest.mark.slow
 def test_two_nodes_collect_the_trees_of_one_process(workers, chat, sampler, options):
     trees = same_trees(workers, parts(adding(chat), SAMPLERS[sampler](**options)), ["0", "1", "0"])
     assert len({episode.reward for tree in trees for episode in tree.episodes}) > 2
@@ -221,12 +220,14 @@ def test_two_nodes_collect_the_trees_of_one_process(workers, chat, sampler, opti
         assert len(set(turns)) < len(turns)
 
 
+@pytest.mark.slow
 def test_both_nodes_play_and_neither_loads_torch(workers, cluster, chat):
     collector = on_both_nodes(workers, parts(adding(chat, "where()"), ChainSampler(1), max_turns=1))
     places = {tree.episodes[0].messages()[-1].content for tree in run_sync(collector.collect(TASKS))}
     assert places == {f"{node.node_id} False" for node in cluster.list_all_nodes()}
 
 
+@pytest.mark.slow
 def test_sandboxes_fork_on_workers_and_behave_as_they_do_here(workers, sandboxed):
     class Shell(agentgym.SandboxEnv):
         @agentgym.tool
@@ -244,6 +245,7 @@ def test_sandboxes_fork_on_workers_and_behave_as_they_do_here(workers, sandboxed
     assert r"x\nx\nx\nSigBlk" in trees[0].episodes[-1].turns[2].observation.text
 
 
+@pytest.mark.slow
 def test_a_mix_finds_an_environment_that_only_the_script_registered(workers):
     def double(n: int) -> int:
         """Double a number."""
@@ -260,6 +262,7 @@ def test_a_mix_finds_an_environment_that_only_the_script_registered(workers):
     ]
 
 
+@pytest.mark.slow
 def test_collections_of_two_collectors_run_at_once(workers, chat):
     training = parts(adding(chat), TreeSampler(trees=1), concurrency=2)
     evaluation = parts(adding(chat, "add(1)", "done"), ChainSampler(1))
@@ -271,6 +274,7 @@ def test_collections_of_two_collectors_run_at_once(workers, chat):
     assert list(map(stored, collect(workers.collector))) == list(map(stored, collect(Collector)))
 
 
+@pytest.mark.slow
 def test_concurrency_is_for_each_worker_and_cancelling_closes_the_environments(workers, chat):
     collector = on_both_nodes(workers, parts(adding(chat, "add(1)"), ChainSampler(4), concurrency=3))
     Path("hold").touch()
@@ -287,6 +291,7 @@ def test_concurrency_is_for_each_worker_and_cancelling_closes_the_environments(w
     assert run_sync(cancel_midway()) == (6, [])
 
 
+@pytest.mark.slow
 def test_the_policy_is_at_rest_when_a_collection_ends(workers, chat):
     class Stuck:
         begun = ended = 0
@@ -304,6 +309,7 @@ def test_the_policy_is_at_rest_when_a_collection_ends(workers, chat):
     assert (policy.begun, policy.ended) == (2, 2)
 
 
+@pytest.mark.slow
 def test_errors_of_the_policy_and_of_workers_arrive_as_they_are(workers, chat):
     def collect(*given):
         return run_sync(workers.collector(*parts(*given)).collect(["4"]))
@@ -316,6 +322,7 @@ def test_errors_of_the_policy_and_of_workers_arrive_as_they_are(workers, chat):
         collect(random_agent(), load_object("tally.py:refusing"))
 
 
+@pytest.mark.slow
 def test_a_plug_in_sampler_that_keeps_state_is_warned_of(workers, caplog):
     run_sync(workers.collector(*parts(random_agent(), TreeSampler())).collect(TASKS))
     assert "keeps state" not in caplog.text
@@ -324,6 +331,7 @@ def test_a_plug_in_sampler_that_keeps_state_is_warned_of(workers, caplog):
     assert caplog.text.count("The sampler keeps state") == 1
 
 
+@pytest.mark.slow
 def test_what_a_node_lacks_is_named_at_the_start(workers):
     given = parts(random_agent(), ChainSampler())
     Path("tasks.jsonl").write_text('{"prompt": "An older copy."}\n' * 8)
@@ -339,6 +347,7 @@ def test_what_a_node_lacks_is_named_at_the_start(workers):
         workers.collector(*parts(agent, ChainSampler(), "Lookup-v0"))
 
 
+@pytest.mark.slow
 def test_too_few_resources_are_named_and_a_running_ray_is_left_running(workers):
     import ray
 
@@ -348,10 +357,12 @@ def test_too_few_resources_are_named_and_a_running_ray_is_left_running(workers):
     assert ray.is_initialized()
 
 
+@pytest.mark.slow
 def test_a_killed_workers_tasks_are_played_again(workers, chat):
     collect_despite(lambda nodes: os.kill(min(nodes), signal.SIGKILL), workers, chat)
 
 
+@pytest.mark.slow
 def test_a_task_that_kills_every_worker_ends_as_errors_and_spares_the_others(workers):
     async def agent(messages, tools):
         return ToolCall("add", {"n": 1}) if len(messages) < 4 else "done"
@@ -376,6 +387,7 @@ def test_losing_every_worker_for_good_is_an_error(workers, cluster):
             run_sync(collector.collect(["0"]))
 
 
+@pytest.mark.slow
 def test_a_removed_nodes_tasks_are_played_on_the_other(workers, cluster, chat):
     """It comes last, since the node stays away."""
     [node] = cluster.worker_nodes
