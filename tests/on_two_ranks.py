@@ -18,7 +18,7 @@ from agentgym.trainers.sharding import ShardedModel
 
 ECHO, SMALL = {"auxiliary.echo": True}, {"update.micro_batch_tokens": 30, "update.logit_chunk": 3}
 CASES = {  # episodes, recipe keys, model
-    "one round": (12, ECHO, {}),
+    "one round": (12, ECHO | {"staleness": 1}, {}),
     "many rounds": (11, ECHO | SMALL, {"tie_word_embeddings": True}),
     "odd number of packs": (3, ECHO | {"update.micro_batch_tokens": 1}, {}),
     "one rank has nothing": (1, ECHO, {}),

@@ -39,6 +39,8 @@ def test_recipe_takes_a_step(path, tiny_model, tmp_path, request):
     if data := tomllib.loads(path.read_text())["env"].get("data") if "[env]" in path.read_text() else None:
         request.getfixturevalue("benchmark_file")(data)
     small = ["eval.tasks=1", "rollout.max_turns=2", "rollout.max_turn_tokens=4"]
+    if "gpu" in path.name:
+        small += ["engine=local", "workers.count=0"]
     run = agentgym.train(path, small, model=tiny_model, steps=1, tasks_per_step=1, out=tmp_path / "run")
     assert (run.metrics[-1]["errors"], run.metrics[-1]["update_skipped"]) == (0, 0)
 

@@ -32,9 +32,7 @@ def played(tool, arguments):
         return agentgym.ToolEnv(tools=[tool], data=[{"prompt": "How many?"}], reward=lambda answer, task: 1.0)
 
     [tree] = agentgym.collect(make, agent)
-    record = json.loads(tree_line(tree))
-    record["nodes"][0].setdefault("tools", list(make().tools))
-    return json.dumps(record) + "\n", list(make().tools)
+    return tree_line(tree), list(make().tools)
 
 
 @pytest.fixture(scope="module")

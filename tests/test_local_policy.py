@@ -158,3 +158,13 @@ def test_sampler_and_trainer_agree_on_a_real_model(real, temperature):
     expected = models.plain_logprobs(real.model.module.cpu(), said.parent.context(), said.tokens, temperature)
     real.model.module.to(real.model.device)
     assert said.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixed", "softcap", "hybrid"])
+async def test_a_solo_reply_is_exact_and_the_same_bit_for_bit_whatever_else_is_asked(name):
+    module, long = models.tiny(name), PROMPT * 5
+    requests = [Request([*long[:cut], 7, *long[:more]], 3, cut) for cut in (31, 40, 100) for more in (0, 23, 50)]
+    forwards = await generate_all(policy_for(module, solo=True), requests)
+    assert forwards == (await generate_all(policy_for(module, solo=True), requests[::-1]))[::-1]
+    for request, completion in zip(requests, forwards, strict=True):
+        assert_exact(module, request, completion)

@@ -30,7 +30,7 @@ def first_moment(learner):
         {},
         {"auxiliary.echo": True, "auxiliary.entropy": True, "update.aggregation": "seq-mean-token-mean"},
         {"auxiliary.echo.aggregation": "token-mean", "auxiliary.kl": True, "update.gradient_checkpointing": True},
-        {"policy_loss": "gspo"},
+        {"policy_loss": "gspo", "corrections.tis": True},
     ],
     ids=["grpo", "echo and entropy", "counted echo and kl", "gspo"],
 )
@@ -48,6 +48,19 @@ def test_the_streamed_gradient_is_that_of_the_whole_step(method, caplog):
     assert (first_moment(streamed) - first_moment(whole)).norm() <= 1e-6 * first_moment(whole).norm()
     for name in ("loss", "grad_norm", "entropy", "logprob_gap", "tokens/in_rows"):
         assert got[name] == pytest.approx(expected[name], rel=1e-6)
+
+
+def test_tis_found_in_the_update_is_tis_found_in_a_pass_before_it():
+    methods = load_methods(load_recipe({"model": "x", "env": "x", "staleness": 1, "update.micro_batch_tokens": 40}))
+    plain = replace(methods.objective, corrections=())
+    once, twice, without = (
+        Learner(LanguageModel(models.tiny("llama", dtype=torch.float64)), methods.update, objective, 1.0)
+        for objective in (methods.objective, replace(methods.objective, corrects_by_episode=False), plain)
+    )
+    gaps = [learner.update([tree(random_episodes(0))])["logprob_gap"] for learner in (once, twice, without)]
+    assert gaps == pytest.approx([gaps[2]] * 3)
+    assert torch.allclose(first_moment(once), first_moment(twice), atol=1e-9)
+    assert not torch.allclose(first_moment(once), first_moment(without), atol=1e-4)
 
 
 @pytest.mark.parametrize("change", ["advantages", "loss"])

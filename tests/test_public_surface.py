@@ -29,6 +29,7 @@ from agentgym.trainers.losses import AUXILIARY_LOSSES, POLICY_LOSSES
 from agentgym.trainers.recipe import Recipe
 from agentgym.trainers.recipe_files import presets
 from agentgym.trainers.train import Run
+from agentgym.viewer.view import Viewer
 
 SEAMS = [TASK_SAMPLERS, SAMPLERS, REWARDS, FILTERS, ADVANTAGES, POLICY_LOSSES, AUXILIARY_LOSSES, CORRECTIONS]
 
@@ -57,6 +58,7 @@ def surface():
             yield from members(value) if isinstance(value, type) else ()
     for handed_out in (Tasks, Node, Turn, Report, Finding, Run, Batch, Totals, Teaching, Tokens, Sandbox, Result, Spec):
         yield from members(handed_out)
+    yield from members(Viewer)
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name} {' '.join(option for parameter in command.params for option in parameter.opts)}"
     yield from (f"recipe {key}" for key in Recipe.dotted_keys())

@@ -106,7 +106,8 @@ def _native_messages(context: Node) -> list[dict[str, Any]]:
     for node in context.path():
         for message in node.messages:
             if waiting and (message.role == "tool" or node.kind == "observation"):
-                sent.append({"role": "tool", "tool_call_id": waiting.pop(0), "content": message.text})
+                answered = waiting.pop(waiting.index(message.call_id) if message.call_id in waiting else 0)
+                sent.append({"role": "tool", "tool_call_id": answered, "content": message.text})
                 continue
             close_turn()
             role = "user" if message.role == "tool" else message.role

@@ -1,6 +1,7 @@
 """The environment contract: Gymnasium's, in text, with async forms and `fork()`."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import gymnasium
 import numpy as np
 
-from agentgym.core.concurrency import HomeThread, run_sync
+from agentgym.core.concurrency import HomeThread, finish_anyway, run_sync
 from agentgym.core.errors import AgentGymError, ConfigError, ForkError, describe, nearest
 from agentgym.core.messages import Action, Message, Schema
 from agentgym.core.spaces import ActionSpace, TextSpace, random_action
@@ -163,10 +164,15 @@ async def make_in_thread(make: Callable[[], Env]) -> Env:
     """A new environment, made in the thread that will run its blocking calls. If cancelled, it is closed there."""
     thread = HomeThread()
     making = thread.submit(make)
+
+    def close() -> None:
+        with contextlib.suppress(Exception):  # it was never made, or does not close cleanly
+            making.result().close()
+
     try:
         env = await asyncio.wrap_future(making)
     except asyncio.CancelledError:
-        thread.submit(lambda: None if making.cancelled() or making.exception() else making.result().close())
+        await finish_anyway(thread.run(close))
         raise
     env._thread = thread
     return env

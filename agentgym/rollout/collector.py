@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from agentgym.agents.agent import Agent
-from agentgym.core.concurrency import HomeThread, gather
-from agentgym.core.env import Env
+from agentgym.core.concurrency import gather
+from agentgym.core.env import Env, make_in_thread
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tree import Tree
 from agentgym.rollout.episodes import TaskRunner
@@ -29,17 +29,7 @@ class Collector:
         self._trees_at_once = settings.concurrency  # bounded as well as episodes, since each may hold forks
 
     async def _new_env(self) -> Env:
-        if not self._blocking:
-            return self._make_env()
-        thread = HomeThread()
-        making = thread.submit(self._make_env)
-        try:
-            env = await asyncio.wrap_future(making)
-        except asyncio.CancelledError:
-            thread.submit(lambda: None if making.cancelled() or making.exception() else making.result().close())
-            raise
-        env._thread = thread
-        return env
+        return await make_in_thread(self._make_env) if self._blocking else self._make_env()
 
     def _env_name(self, task: str) -> str:
         """A tree names its part of a mix here, since the ids of ordinary tasks may hold a slash too."""

@@ -6,7 +6,6 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from agentgym.agents.loading import LocalModel, load_local_model
 from agentgym.agents.model_agent import ModelAgent
@@ -15,6 +14,7 @@ from agentgym.core.env import Env
 from agentgym.core.errors import ConfigError
 from agentgym.core.run_folder import RunFolder
 from agentgym.rollout.collector import Collector
+from agentgym.rollout.ray_workers import RayWorkers
 from agentgym.rollout.samplers import ChainSampler, Sampler
 from agentgym.rollout.survey import Survey
 from agentgym.rollout.task_samplers import heldout_sample
@@ -29,7 +29,7 @@ from agentgym.trainers.ranks import Ranks
 from agentgym.trainers.recipe import Recipe
 from agentgym.trainers.saving import write_failed
 from agentgym.trainers.stopping import handling_stops
-from agentgym.trainers.supply import Collects, Supply
+from agentgym.trainers.supply import Supply
 from agentgym.trainers.trainee import Trainee
 from agentgym.trainers.warm_start import Demonstrations
 
@@ -87,16 +87,11 @@ class Launch:
             if isinstance(engine, VllmEngine):
                 with progress.doing("Checking the vLLM servers"):
                     engine.check(trainee)
-            make_collector: Callable[..., Any] = Collector
-            if recipe.workers.count:
-                from agentgym.rollout.ray_workers import RayWorkers
+            workers = stack.enter_context(RayWorkers(recipe.workers))
 
-                make_collector = stack.enter_context(RayWorkers(recipe.workers)).collector
-
-            def collector(temperature: float, sampler: Sampler) -> Collects:
+            def collector(temperature: float, sampler: Sampler) -> Collector:
                 agent = ModelAgent(local.chat, engine.policy, engine.context_length, temperature, recipe.rollout.stop)
-                made: Collects = make_collector(make_env, agent, sampler, recipe.rollout, env)
-                return made
+                return workers.collector(make_env, agent, sampler, recipe.rollout, env)
 
             explorer = collector(recipe.rollout.temperature, methods.sampler)
             examiner = collector(recipe.eval.temperature, ChainSampler(recipe.eval.samples))

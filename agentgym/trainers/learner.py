@@ -34,13 +34,13 @@ class Tally:
         self._sums: dict[str, float] = defaultdict(float, {"loss": 0.0, "tokens/computed": 0})
         self._gap = 0.0
 
-    def add(self, batch: Batch, terms: Mapping[str, Tensor], tokens: int) -> None:
+    def add(self, rows: Sequence[Row], batch: Batch, terms: Mapping[str, Tensor], tokens: int) -> None:
         sums, totals = self._sums, self._totals
         sums["tokens/computed"] += tokens
         for name, term in terms.items():
             sums[f"loss/{name}"] += (value := term.item())
             sums["loss"] += value
-        self._gap = max(self._gap, batch.log_ratio.abs().max().item())
+        self._gap = max(self._gap, batch.log_ratio.abs().max().item(), *(row.gap for row in rows))
         if totals.action_tokens:
             sums["entropy"] += batch.entropy[batch.mask].sum().item() / totals.action_tokens
         if totals.body_tokens:
@@ -124,11 +124,10 @@ class Learner:
         }
         groups = [tree.scored for tree in trees]
         rows = [episode_row(e, group, **options) for group in groups for e in group if e.advantages is not None]
-        # The first update finds the old log-probs of a rewritten context by itself. Later ones would be too late.
-        unscored = settings.epochs * settings.minibatches > 1 and any(np.isnan(r.old_logprobs).any() for r in rows)
-        metrics = (
-            self._look_first(rows) if unscored or objective.corrections or objective.having("needs_old_policy") else {}
-        )
+        # The first update finds the trainer's own log-probs by itself. Later ones would be too late.
+        wanted = objective.corrections or any(np.isnan(row.old_logprobs).any() for row in rows)
+        first = objective.looks_first or (wanted and settings.epochs * settings.minibatches > 1)
+        metrics = self._look_first(rows) if first else {}
         for row in rows:
             row.teacher = self._teacher.row_for(row) if self._teacher else None
         for loss in objective.having("begin"):
@@ -138,7 +137,7 @@ class Learner:
     @torch.no_grad()
     def _look_first(self, rows: Sequence[Row]) -> dict[str, float]:
         """Score every row under the weights as they are before the step."""
-        own, gap = {row: np.zeros(0) for row in rows}, 0.0
+        own = {row: np.zeros(0) for row in rows}
         places, found = {row: place for place, row in enumerate(rows)}, list[tuple[int, list[float], list[float]]]()
         for group, pack in self._packs(rows):
             scores = self._scorer(self._model, group, pack)
@@ -147,9 +146,8 @@ class Learner:
             for place, logp, entropy in share:
                 row = rows[place]
                 own[row], row.old_entropy = np.array(logp[: len(row.tokens)]), entropy[: len(row.tokens)]
-                gaps = np.nan_to_num(own[row] - row.old_logprobs)[np.array(row.kinds) == Kind.ACTION]
-                gap = max(gap, float(np.abs(gaps).max(initial=0)))
         self._objective.correct(rows, list(own.values()))
+        gap = max((row.gap for row in rows), default=0.0)
         if not self._objective.corrections:
             return {"logprob_gap": gap}
         kinds = np.array([kind for row in rows for kind in row.kinds])
@@ -174,7 +172,7 @@ class Learner:
             batch = self._batch(batches, group, pack)
             terms = self._objective.terms(batch, group)
             torch.stack(list(terms.values())).sum().backward()
-            tally.add(batch, terms, len(pack.tokens))
+            tally.add(group, batch, terms, len(pack.tokens))
         return tally.metrics(self._ranks)
 
     def _packs(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Pack]]:
@@ -191,6 +189,9 @@ class Learner:
             ref_logp = self._scorer(self._reference, rows, pack).logp if self._reference else None
         top, entropy = self._teacher.top_k if self._teacher else 0, bool(self._objective.having("needs_entropy"))
         scores = self._scorer(self._model, rows, pack, top=top, entropy=entropy)
+        if self._objective.corrections and not rows[0].weights:
+            own = zip(rows, scores.logp.tolist(), strict=True)
+            self._objective.correct(rows, [np.array(logp[: len(row.tokens)]) for row, logp in own])
         teacher = self._teacher.teach(self._scorer, rows, scores) if self._teacher else None
         return replace(batches.of(rows, scores.logp, scores.entropy), ref_logp=ref_logp, teacher=teacher)
 

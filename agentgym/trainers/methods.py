@@ -86,7 +86,8 @@ def load_methods(recipe: Recipe) -> Methods:
 
     policy_loss, auxiliary = one("policy_loss", POLICY_LOSSES), each("auxiliary", AUXILIARY_LOSSES)
     refine, built_in = getattr(credit.advantage, "refine", None), recipe.policy_loss.name in POLICY_LOSSES
-    objective = Objective(policy_loss, auxiliary, corrections, refine, follows_advantage=built_in)
+    by_episode = all(entry["name"] == "tis" and not entry["normalize"] for entry in config["corrections"].values())
+    objective = Objective(policy_loss, auxiliary, corrections, refine, built_in, by_episode)
     if len(objective.having("teacher_note")) > 1:
         raise ConfigError("Two losses each want a teacher, and a run has one. Keep one of them.")
     update = _update_settings(recipe, getattr(policy_loss, "aggregation", None))
@@ -102,8 +103,7 @@ def _check_streams(credit: CreditAssignment, objective: "Objective", update: Upd
     whole_step = {
         "more than one update a step": update.epochs * update.minibatches > 1,
         "a filter that samples again": credit.rounds > 1,
-        "a correction": objective.corrections,
-        "a loss that looks at the whole step first": objective.having("begin") or objective.having("needs_old_policy"),
+        "a loss or correction that looks at the whole step first": objective.looks_first or objective.having("begin"),
     }
     if part := next((name for name, present in whole_step.items() if present), None):
         raise ConfigError(f"overlap=true learns from each tree as it ends, which {part} rules out. Use staleness=1.")

@@ -26,6 +26,13 @@ class Objective:
     """The advantage's second stage."""
     follows_advantage: bool = False
     """Whether the policy loss is known to be 0, gradient included, where the advantage is."""
+    corrects_by_episode: bool = False
+    """Whether the corrections are known to weigh each episode by itself, and to drop nothing."""
+
+    @property
+    def looks_first(self) -> bool:
+        """Whether it needs a pass over the whole step before even a single update."""
+        return bool(self.having("needs_old_policy") or (self.corrections and not self.corrects_by_episode))
 
     def needed(self, rows: Sequence[Row]) -> Sequence[Row]:
         """The rows that can add to the loss. One stays if none can, so that the optimiser still takes its step."""
@@ -59,6 +66,7 @@ class Objective:
         for row, logp, places in zip(rows, own, sampled, strict=True):
             old = np.where(np.isnan(row.old_logprobs), logp, row.old_logprobs)
             gaps.append((logp - old)[places])
+            row.gap = float(np.abs(gaps[-1]).max(initial=0))
             row.old_logprobs, row.weights = (logp if self.corrections else old).tolist(), [1.0] * len(logp)
         for correction in self.corrections:
             results = [np.asarray(result) for result in correction(gaps)]

@@ -37,6 +37,8 @@ class Row:
     old_entropy: list[float] = field(default_factory=list)
     """This and the weights are empty until a pass before the update fills them."""
     weights: list[float] = field(default_factory=list)
+    gap: float = 0.0
+    """The largest difference between the trainer's and the sampler's log-probs, once it has been corrected for."""
     teacher: "Row | None" = None
 
 

@@ -69,12 +69,14 @@ class StreamingLearner(Learner):
         for early, group, tokens in self._passes:
             final = replace(early, totals=batches.totals, count=batches.count)
             then, now = self._objective.terms(early, group), self._objective.terms(final, group)
-            tally.add(final, now, tokens)
+            tally.add(group, final, now, tokens)
             for name, pairs in slopes.items():
                 pairs.append((_slope(then[name], early), _slope(now[name], final)))
-        scales = {name: _scale(*map(torch.cat, zip(*pairs, strict=True))) for name, pairs in slopes.items()}
-        if None in scales.values():
-            return None
+        scales: dict[str, float] = {}
+        for name, pairs in slopes.items():
+            if (scale := _scale(*map(torch.cat, zip(*pairs, strict=True)))) is None:
+                return None
+            scales[name] = scale
         for name, sums in self._gradients.items():
             for weight, gradient in sums.items():
                 gradient *= scales[name]

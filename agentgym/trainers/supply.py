@@ -2,12 +2,13 @@
 
 import queue
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from agentgym.core.concurrency import Running
 from agentgym.core.seeds import derive_seed
 from agentgym.core.tasks import Task
 from agentgym.core.tree import Tree
+from agentgym.rollout.collector import Collector
 from agentgym.trainers.engines import Engine
 from agentgym.trainers.methods import Methods
 from agentgym.trainers.recipe import Recipe
@@ -15,17 +16,11 @@ from agentgym.trainers.recipe import Recipe
 OnTree = Callable[[Tree], None]
 
 
-class Collects(Protocol):
-    async def collect(
-        self, tasks: Sequence[str], *, seed: int = 0, step: int = 0, on_tree: OnTree | None = None
-    ) -> list[Tree]: ...
-
-
 class Supply:
     """A step trains on its own tasks and on all of them, so a slow episode is waited for and never left out."""
 
     def __init__(
-        self, recipe: Recipe, methods: Methods, tasks: Sequence[Task], collector: Collects, engine: Engine
+        self, recipe: Recipe, methods: Methods, tasks: Sequence[Task], collector: Collector, engine: Engine
     ) -> None:
         self._recipe, self._methods, self._tasks, self._collector = recipe, methods, tasks, collector
         self._engine = engine
