@@ -10,7 +10,7 @@ test: .venv/.openenv
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-slow: .venv/.openenv
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python -m pytest -m slow -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: .venv/.openenv
 	$(BIN)/python -m pytest -m long $(ARGS)

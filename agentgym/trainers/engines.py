@@ -2,10 +2,12 @@
 
 import secrets
 import shutil
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
 
 from agentgym.agents.agent import Completion, Policy, Request
 from agentgym.agents.gate import Gate
@@ -144,7 +146,8 @@ class VllmEngine:
             return
         name = f"{self._name}-{version}"
         weights = Weights(name, version, self._folder / name, adapter=bool(self._recipe.model.lora_rank))
-        trainee.gathered().module.save_pretrained(weights.folder)
+        module = trainee.gathered().module
+        module.save_pretrained(weights.folder, state_dict=None if weights.adapter else _untied(module.state_dict()))
         for old in run_sync(self.policy.publish(weights)):
             shutil.rmtree(old.folder, ignore_errors=True)
         self._version = version
@@ -152,3 +155,9 @@ class VllmEngine:
     def close(self) -> None:
         run_sync(self.policy.aclose())
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _untied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A head that is tied to the embedding is written too. vLLM may keep a packed copy, which it renews only then."""
+    first = {weight.data_ptr(): name for name, weight in reversed(list(weights.items()))}
+    return {name: weight if first[weight.data_ptr()] == name else weight.clone() for name, weight in weights.items()}

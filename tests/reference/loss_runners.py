@@ -1,6 +1,7 @@
 """For each file of vectors on losses and corrections, a function of its name that computes a case."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,40 +29,15 @@ def _policy_loss(name, params, inputs, **options):
     return _with_gradient(_loss(chosen, lines, given), given.logp)
 
 
-def ppo_clip(params, inputs):
-    return _policy_loss("clip", params, inputs)
-
-
-def loop_loss(params, inputs):
-    return _policy_loss("loop", params, inputs)
-
-
-def gspo(params, inputs):
-    return _policy_loss("gspo", params, inputs)
-
-
-def cispo(params, inputs):
-    return _policy_loss("cispo", params, inputs)
-
-
-def dppo_tv(params, inputs):
-    return _policy_loss("dppo", params, inputs, divergence="tv")
-
-
-def dppo_kl(params, inputs):
-    return _policy_loss("dppo", params, inputs, divergence="kl")
-
-
-def drpo(params, inputs):
-    return _policy_loss("drpo", params, inputs)
-
-
-def cppo(params, inputs):
-    return _policy_loss("cppo", params, inputs)
-
-
-def vespo(params, inputs):
-    return _policy_loss("vespo", params, inputs)
+ppo_clip = partial(_policy_loss, "clip")
+loop_loss = partial(_policy_loss, "loop")
+gspo = partial(_policy_loss, "gspo")
+cispo = partial(_policy_loss, "cispo")
+dppo_tv = partial(_policy_loss, "dppo", divergence="tv")
+dppo_kl = partial(_policy_loss, "dppo", divergence="kl")
+drpo = partial(_policy_loss, "drpo")
+cppo = partial(_policy_loss, "cppo")
+vespo = partial(_policy_loss, "vespo")
 
 
 def bandpo_bounds(params, inputs):
