@@ -76,6 +76,7 @@ def test_a_model_is_evaluated_with_its_settings(cli, tiny_model, tmp_path):
         ({"agent": "orcale"}, 'Did you mean "oracle"'),
         ({"split": "held"}, 'Did you mean "heldout"'),
         ({"samples": 0}, "samples=0"),
+        ({"env_options": {"temperature": 0.5}}, 'Did you mean "rollout.temperature"'),
     ],
 )
 def test_a_mistake_leaves_no_folder(tmp_path, options, message):
@@ -90,3 +91,21 @@ def test_format_1_opens_and_today_s_summary_keeps_its_keys(tmp_path):
     assert sum(episode.success for tree in agentgym.read_trees(stored) for episode in tree.episodes) == old["successes"]
     [new] = agentgym.evaluate("GuessNumber-v0", "oracle", limit=2, out=tmp_path / "a")
     assert new.items() >= old.items()
+
+
+def test_a_mistake_that_shows_only_in_play_leaves_no_folder(tmp_path):
+    with pytest.raises(ConfigError, match="no oracle"):
+        agentgym.evaluate(ToolEnv, "oracle", data=[{"prompt": "a", "answer": "b"}], out=tmp_path / "a")
+    assert not (tmp_path / "a").exists()
+
+
+def test_one_task_is_reported_in_the_singular(cli, tmp_path):
+    assert "1 task (split" in cli("eval", "Lookup-v0", "--agent", "oracle", "--limit", 1, "--out", tmp_path)[1]
+
+
+def test_a_misspelt_run_and_a_folder_of_runs_are_named_as_such(cli, tmp_path):
+    agentgym.evaluate("Lookup-v0", "oracle", limit=1, out=(run := tmp_path / "oracle"))
+    for command in (["compare", run], ["export", "--out", tmp_path / "chat.jsonl"], ["view"]):
+        assert f'Did you mean "{run}"?' in cli(*command, tmp_path / "orcale")[2]
+        if command != ["view"]:
+            assert f"is a folder of runs. Name the runs themselves, such as {run}." in cli(*command, tmp_path)[2]

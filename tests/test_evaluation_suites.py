@@ -6,8 +6,9 @@ import pytest
 
 import agentgym
 from agentgym import ConfigError
+from agentgym.core.errors import install_line
 from agentgym.evaluation.plans import make_plan
-from agentgym.evaluation.suite_files import find_suite, read_suite
+from agentgym.evaluation.suite_files import find_suite, in_entry, read_suite
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -81,6 +82,7 @@ def test_a_suite_of_format_1_is_played_with_its_files_and_the_command_s_changes(
         ('[envs.a]\nid = "Lookup-v0"\nlocal = "/data"', {}, "inside the data folder"),
         ('[envs.one]\nid = "Lookup-v0"', {"env_options": {"ones.hops": 1}}, 'Did you mean "one"'),
         ('[envs.a]\nid = "Lookup-v0"', {"env_options": {"a": False}}, "Keep at least one"),
+        ('[envs.a]\nid = "Lookup-v0"', {"env_options": {"a": "no"}}, "Leave it out with a=false"),
         ('[envs.a]\nid = "Lookup-v0"', {"data": "tasks.jsonl"}, "is no folder"),
         ("", {"env": "smok"}, 'Did you mean "smoke"'),
     ],
@@ -90,6 +92,11 @@ def test_a_mistake_in_a_suite_is_named_before_anything_is_played(tmp_path, text,
     with pytest.raises(ConfigError, match=message):
         agentgym.evaluate(**{"env": tmp_path / "suite.toml"} | options, agent="oracle", out=tmp_path / "a")
     assert not (tmp_path / "a").exists()
+
+
+def test_an_install_line_in_a_suite_s_error_ends_its_line():
+    error = in_entry("a", ConfigError(install_line("data")))
+    assert str(error).splitlines()[0].endswith("pip install '.[data]'")
 
 
 def test_pass_at_k_leaves_out_tasks_that_errors_left_short(tmp_path):

@@ -196,3 +196,12 @@ def test_trls_trainer_learns_the_calls(tool_trees, tmp_path, monkeypatch, templa
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(("content", "text"), [("", "add([1])"), ("So:", "So:\nadd([1])")])
+def test_compact_reasoning_comes_a_blank_line_before_the_reply(tmp_path, content, text):
+    reply = Message("assistant", content, [ToolCall("add", {"numbers": [1]})], "Hm.")
+    options = {"tools": [add], "data": [{"prompt": "a", "answer": "1"}], "max_turns": 1}
+    agentgym.evaluate(agentgym.ToolEnv, lambda messages, tools: reply, env_options=options, out=tmp_path / "a")
+    agentgym.export(tmp_path / "a", out=tmp_path / "chat.jsonl", tool_format="compact")
+    assert rows(tmp_path / "chat.jsonl")[0]["messages"][-1]["content"] == f"<think>\nHm.\n</think>\n\n{text}"

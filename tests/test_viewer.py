@@ -142,6 +142,18 @@ def test_runs_are_found_and_told_apart(tmp_path):
             agentgym.view(*paths)
 
 
+def test_saving_names_damaged_lines_and_refuses_a_file_with_no_tree(tmp_path, capsys):
+    run = write_run(tmp_path / "run", [plain_tree("a")])
+    with (run / "trees" / "000001-train.jsonl").open("a") as file:
+        file.write("damaged\n")
+    agentgym.view(run, save=tmp_path / "a.html")
+    assert "line 2: not a tree" in capsys.readouterr().out
+    agentgym.evaluate("Lookup-v0", "oracle", limit=1, out=tmp_path / "eval")
+    with pytest.raises(ConfigError, match="No tree was found"):
+        agentgym.view(tmp_path / "eval" / "episodes.jsonl", save=tmp_path / "b.html")
+    assert not (tmp_path / "b.html").exists()
+
+
 def test_token_text_is_shown_only_if_it_spells_the_action(tmp_path):
     import models
 

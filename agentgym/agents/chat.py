@@ -17,7 +17,15 @@ from agentgym.agents.compact_calls import describe_tools, parse_compact, write_e
 from agentgym.agents.json_calls import parse_hermes, parse_llama
 from agentgym.agents.template import MARK, Template
 from agentgym.core.errors import ConfigError
-from agentgym.core.messages import Message, Schema, ToolCall
+from agentgym.core.messages import (
+    Message,
+    Schema,
+    ToolCall,
+    join_user_entries,
+    native_entry,
+    text_entry,
+    with_system_text,
+)
 from agentgym.core.tree import Node, Span
 
 ToolFormat: TypeAlias = Literal["hermes", "llama", "compact"]
@@ -58,8 +66,8 @@ class Chat:
     def _native_format(self) -> ToolFormat:
         """The format whose parser reads back a call that the template wrote."""
         asked = [{"role": "user", "content": "a"}]
-        exchange = [*asked, _native_message(Message("assistant", tool_calls=[_PROBE_CALL]), str)]
-        result = _native_message(Message("tool", "RESULT0", call_id=_PROBE_CALL.id), str)
+        exchange = [*asked, native_entry(Message("assistant", tool_calls=[_PROBE_CALL]))]
+        result = native_entry(Message("tool", "RESULT0", call_id=_PROBE_CALL.id))
         before = self.template.try_render(asked, [_PROBE_TOOL]) or ""
         after = self.template.try_render([*exchange, result], [_PROBE_TOOL]) or ""
         if "Probes the template." in before and "RESULT0" in after and self.template.end_of_turn:
@@ -76,8 +84,7 @@ class Chat:
         """The root of a tree: everything before the model's first token."""
         shown = list(messages)
         if tools and self.tool_format == "compact":
-            system = shown.pop(0).content if shown[0].role == "system" else ""
-            shown.insert(0, Message("system", f"{system}\n\n{describe_tools(tools)}".lstrip()))
+            shown = with_system_text(shown, describe_tools(tools))
         if shown[0].role == "system" and not self.template.has_system_role:
             count = 2 if shown[1:] and shown[1].role == "user" else 1
             shown[:count] = [Message("user", "\n\n".join(message.text for message in shown[:count]))]
@@ -171,34 +178,16 @@ class Chat:
         return text[text.index(self.template.end_of_turn) :] if native else text
 
     def _conversation(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[dict[str, Any]]:
-        escape = self.template.escape
-        conversation: list[dict[str, Any]] = []
+        entries: list[dict[str, Any]] = []
         for message in messages:
-            if self.tool_format != "compact":
-                entry = _native_message(message, escape)
+            if self.tool_format == "compact":
+                entry = text_entry(message, (write_example_call(call, tools) for call in message.tool_calls))
             else:
-                calls = [write_example_call(call, tools) for call in message.tool_calls]
-                text = "\n".join(filter(None, [message.warning, message.content, *calls]))
-                entry = {"role": "user" if message.role == "tool" else message.role, "content": escape(text)}
-            if conversation and entry["role"] == "system" and not self.template.has_late_system_role:
+                entry = native_entry(message)
+            if entries and entry["role"] == "system" and not self.template.has_late_system_role:
                 entry["role"] = "user"
-            if conversation and entry["role"] == conversation[-1]["role"] == "user":
-                conversation[-1]["content"] += "\n" + entry["content"]  # many templates insist that roles alternate
-            else:
-                conversation.append(entry)
-        return conversation
-
-
-def _native_message(message: Message, escape: Callable[[str], str]) -> dict[str, Any]:
-    entry: dict[str, Any] = {"role": message.role, "content": escape(replace(message, tool_calls=()).text)}
-    if message.role == "tool":
-        entry["tool_call_id"] = message.call_id
-    if message.tool_calls:
-        entry["tool_calls"] = [
-            {"type": "function", "id": call.id, "function": {"name": call.name, "arguments": dict(call.arguments)}}
-            for call in message.tool_calls
-        ]
-    return entry
+            entries.append(entry | {"content": self.template.escape(entry["content"])})
+        return join_user_entries(entries)
 
 
 def _opens_reasoning(context: Node) -> bool:

@@ -10,7 +10,15 @@ from agentgym.agents.compact_calls import describe_tools, parse_compact, write_e
 from agentgym.agents.endpoint import ContextFull, Endpoint
 from agentgym.agents.json_calls import find_json_call
 from agentgym.core.env import Env
-from agentgym.core.messages import Message, Schema, ToolCall, observation_text
+from agentgym.core.messages import (
+    Message,
+    Schema,
+    ToolCall,
+    join_user_entries,
+    observation_text,
+    text_entry,
+    with_system_text,
+)
 from agentgym.core.tree import Node
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)", re.DOTALL)
@@ -18,7 +26,7 @@ _CLOSERS = ("</", ")", "}")
 
 
 class EndpointAgent:
-    context_length = None
+    context_length, remote = None, True
 
     def __init__(
         self, endpoint: Endpoint, temperature: float, stop: Sequence[str] = (), max_context_tokens: int | None = None
@@ -127,18 +135,18 @@ def _native_call(call: ToolCall) -> dict[str, Any]:
 
 
 def _compact_messages(context: Node, tools: Sequence[Schema]) -> list[dict[str, Any]]:
-    """The conversation as a local model with no tools in its template sees it."""
-    sent: list[dict[str, Any]] = []
-    for node in context.path():
-        for message in node.messages:
-            calls = [write_example_call(call, tools) for call in message.tool_calls]
-            text = node.text if node.kind == "action" else "\n".join([replace(message, tool_calls=()).text, *calls])
-            role = "user" if message.role == "tool" else message.role
-            if sent and role == sent[-1]["role"] == "user":
-                sent[-1]["content"] += f"\n{text}"
-            else:
-                sent.append({"role": role, "content": text.lstrip("\n") if calls else text})
-    if tools:
-        system = sent.pop(0)["content"] if sent[0]["role"] == "system" else ""
-        sent.insert(0, {"role": "system", "content": f"{system}\n\n{describe_tools(tools)}".lstrip()})
-    return sent
+    """The conversation as a local model with no tools in its template sees it, with replies as they were written."""
+    messages = [
+        Message("assistant", node.text) if node.kind == "action" else message
+        for node in context.path()
+        for message in node.messages
+    ]
+    return compact_entries(messages, tools)
+
+
+def compact_entries(messages: Sequence[Message], tools: Sequence[Schema]) -> list[dict[str, Any]]:
+    """A whole conversation with its tools and calls as text."""
+    shown = with_system_text(messages, describe_tools(tools)) if tools else messages
+    return join_user_entries(
+        text_entry(message, (write_example_call(call, tools) for call in message.tool_calls)) for message in shown
+    )

@@ -12,6 +12,7 @@ from typing import Any
 from agentgym.core.errors import ConfigError
 from agentgym.core.run_folder import read_config
 from agentgym.core.tree_files import read_trees
+from agentgym.evaluation.folders import check_one_run
 from agentgym.evaluation.ledger import name_of
 from agentgym.evaluation.statistics import difference_interval
 
@@ -50,6 +51,7 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> list[dict[s
 
 
 def _read(path: Path) -> dict[str, _Side]:
+    check_one_run(path)
     config = read_config(path).get("evaluation")
     if not isinstance(config, dict):
         raise ConfigError(f"{path} is not an evaluation. Run agentgym eval with --agent {path / 'model'} first.")

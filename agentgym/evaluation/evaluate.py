@@ -95,9 +95,8 @@ def evaluate(
         except (ConfigError, KeyboardInterrupt):
             if len(ledger):
                 console.print(Text(printable(f"Stopped. To go on, run it again with --out {path} --resume")))
-            elif not folder.resumed:  # or the corrected command would be refused for its other settings
-                (path / "config.json").unlink()
-                (path / "trees").rmdir()
+            else:
+                folder.give_up()
             raise
         ledger.finish(results)
     again = ". To play the errors again, add --resume" if any(result["errors"] for result in results) else ""

@@ -54,8 +54,14 @@ def make_plan(entry: Entry) -> Plan:
 def _plan(entry: Entry) -> Plan:
     samples = check_count("samples", 1 if entry.samples is None else entry.samples, 1)
     settings = RolloutSettings.read({"temperature": float(samples > 1)} | entry.rollout)
-    make_env = env_factory(entry.env, entry.options)
-    found = survey(make_env, ChainSampler(samples))
+    try:
+        make_env = env_factory(entry.env, entry.options)
+        found = survey(make_env, ChainSampler(samples))
+    except ConfigError as error:
+        for key in RolloutSettings.model_fields.keys() & entry.options.keys():
+            if f'no option "{key}"' in str(error):
+                raise ConfigError(f'The environment has no option "{key}". Did you mean "rollout.{key}"?') from error
+        raise
     split = entry.split or ("heldout" if "data" not in entry.options and found.tasks.split("heldout") else "all")
     tasks = _chosen(found.tasks, split, entry.limit)
     options = {

@@ -60,7 +60,10 @@ def report(result: Mapping[str, Any], rows: Sequence[Row]) -> list[str]:
         rates = (f"pass{sign}{k} {_rate(result[f'pass{sign}k'][k], result[f'pass{sign}k_ci95'][k])}" for sign in "@^")
         lines.append(f"  {', '.join(rates)}")
     source = f" of {result['data']}" if result["data"] else ""
-    facts = [f"{result['tasks']} tasks{source} (split: {result['split']})", f"{result['errors']} errors"]
+    facts = [
+        f"{_counted(result['tasks'], 'task')}{source} (split: {result['split']})",
+        _counted(result["errors"], "error"),
+    ]
     if result["turns"] is not None:
         tokens = result["input_tokens"], result["output_tokens"]
         used = "" if None in tokens else ", {:,.0f} tokens in and {:,.0f} out".format(*tokens)
@@ -73,6 +76,10 @@ def report(result: Mapping[str, Any], rows: Sequence[Row]) -> list[str]:
     if errors := Counter(row["error"] for row in rows if row["error"] is not None):
         lines.append(f"  With errors counted as failures: {result['success_rate_with_errors']:.1%}")
     return lines + [f"  {count} left out: {error[:300]}" for error, count in errors.most_common(3)]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _rate(rate: float | None, interval: Sequence[float]) -> str:

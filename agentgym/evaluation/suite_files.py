@@ -73,7 +73,11 @@ def read_suite(path: Path, data: object, changes: Mapping[str, Any]) -> list[Ent
             f"For a suite, --data is the folder of its local copies, and {data!s:.200} is no folder. "
             f"To give one environment a file, write {next(iter(suite.envs))}.data=FILE."
         )
-    for key in changes:
+    for key, value in changes.items():
+        if key in suite.envs and not isinstance(value, bool):
+            raise ConfigError(
+                f'"{key}" is an environment of the suite. Leave it out with {key}=false, or set {key}.KEY=VALUE.'
+            )
         if (name := key.partition(".")[0]) != key and name not in suite.envs:
             raise ConfigError(f'The suite has no "{name}". {suggest(name, suite.envs)}')
     entries = []
@@ -92,7 +96,9 @@ def read_suite(path: Path, data: object, changes: Mapping[str, Any]) -> list[Ent
 
 
 def in_entry(name: str, error: Exception) -> ConfigError:
-    return ConfigError(f'In the suite\'s "{name}": {error} To leave it out, add {name}=false.')
+    text = str(error)
+    gap = " " if text.endswith((".", "?")) else "\n"  # it may end in a command to copy
+    return ConfigError(f'In the suite\'s "{name}": {text}{gap}To leave it out, add {name}=false.')
 
 
 def _parse(path: Path) -> _Suite:

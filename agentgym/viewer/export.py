@@ -6,15 +6,17 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agentgym.agents.compact_calls import describe_tools, write_example_call
+from agentgym.agents.endpoint_agent import compact_entries
 from agentgym.core.errors import ConfigError, suggest
-from agentgym.core.messages import Message, Schema
+from agentgym.core.messages import Message, native_entry
 from agentgym.core.options import check_count, check_number
 from agentgym.core.tree import Episode, Node, Tree
 from agentgym.core.tree_files import PHASES, phase_of, read_trees, tree_files
+from agentgym.evaluation.folders import check_one_run
 from agentgym.viewer.new_file import new_file
 
 FORMAT = 1
@@ -105,6 +107,7 @@ def describe_left_out(left_out: dict[str, int]) -> str:
 
 
 def _files(run: Path, phase: str | None) -> list[Path]:
+    check_one_run(run)
     files = tree_files(run)
     if phase is None and run.is_dir() and _is_training(run.parent if run.name == "trees" else run, files):
         phase = "train"
@@ -135,45 +138,21 @@ def _lacks_schemas(path: Sequence[Node]) -> bool:
 def _chat(path: Sequence[Node], *, compact: bool) -> dict[str, Any]:
     messages, tools = [message for node in path for message in node.messages], path[0].tools
     if compact:
-        return {"messages": _as_text(messages, tools), "tools": "[]"}
+        return {"messages": compact_entries(list(map(_thinking_aloud, messages)), tools), "tools": "[]"}
     # As text, which TRL parses: a column of objects takes its type from the first rows, and later ones may differ.
     return {"messages": list(map(_native, messages)), "tools": json.dumps(tools, ensure_ascii=False)}
 
 
 def _native(message: Message) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "role": message.role,
-        "content": "\n".join(filter(None, [message.warning, message.content])),
-    }
-    if message.reasoning:
-        entry["reasoning_content"] = message.reasoning
-    if message.role == "tool":
-        entry["tool_call_id"] = message.call_id
-    if message.tool_calls:
-        entry["tool_calls"] = [
-            {"type": "function", "id": call.id, "function": {"name": call.name, "arguments": dict(call.arguments)}}
-            for call in message.tool_calls
-        ]
-    return entry
+    return native_entry(message) | ({"reasoning_content": message.reasoning} if message.reasoning else {})
 
 
-def _as_text(messages: Sequence[Message], tools: Sequence[Schema]) -> list[dict[str, str]]:
-    """What `agents.chat` shows a model whose tool format is compact, so that one trained on this can be run."""
-    entries: list[dict[str, str]] = []
-    for message in messages:
-        calls = [write_example_call(call, tools) for call in message.tool_calls]
-        text = "\n".join(filter(None, [message.warning, message.content, *calls]))
-        if message.reasoning:
-            text = f"<think>\n{message.reasoning}\n</think>\n\n{text}"
-        role = "user" if message.role == "tool" else message.role
-        if entries and role == entries[-1]["role"] == "user":
-            entries[-1]["content"] += f"\n{text}"
-        else:
-            entries.append({"role": role, "content": text})
-    if tools:
-        system = entries.pop(0)["content"] if entries[0]["role"] == "system" else ""
-        entries.insert(0, {"role": "system", "content": f"{system}\n\n{describe_tools(tools)}".lstrip()})
-    return entries
+def _thinking_aloud(message: Message) -> Message:
+    if not message.reasoning:
+        return message
+    # With no content, the line break before the first call completes the blank line.
+    gap = "\n" if message.tool_calls and not message.content else "\n\n"
+    return replace(message, content=f"<think>\n{message.reasoning}\n</think>{gap}{message.content}")
 
 
 def _line(record: dict[str, Any]) -> bytes:

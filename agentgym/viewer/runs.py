@@ -12,6 +12,7 @@ from typing import Any
 from agentgym.core.errors import ConfigError, describe
 from agentgym.core.run_folder import FORMAT
 from agentgym.core.tree_files import phase_of, read_line, skim_line, tree_files
+from agentgym.evaluation.folders import check_exists
 from agentgym.viewer.feed import Entry, Feed
 from agentgym.viewer.tokens import Speller
 from agentgym.viewer.tree_data import finite, tree_data
@@ -112,8 +113,7 @@ class Runs:
         self._known: dict[Path, Run] = {}
         self._lock = threading.Lock()
         for given, path in zip(paths, self._paths, strict=True):
-            if not path.exists():
-                raise ConfigError(f"{given} does not exist. Name a run folder, or a folder of runs such as runs/.")
+            check_exists(Path(given).expanduser())
             if not _runs_in(path):
                 raise ConfigError(
                     f"{given} holds no run. Name a folder that `agentgym train` or `agentgym eval` wrote, the "

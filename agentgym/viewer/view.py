@@ -9,6 +9,7 @@ import webbrowser
 from pathlib import Path
 
 from agentgym.core.access import LOOPBACK, Access, find_token
+from agentgym.core.errors import ConfigError
 from agentgym.rollout.transcript import printable
 from agentgym.viewer.new_file import new_file
 from agentgym.viewer.page import MAX_SAVED_BYTES, saved_page
@@ -16,6 +17,7 @@ from agentgym.viewer.runs import Runs
 from agentgym.viewer.server import Viewer
 
 _MAX_BODY_BYTES = 1024  # the page sends none
+_MAX_PROBLEMS = 3
 
 
 def view(
@@ -61,9 +63,15 @@ def _has_screen() -> bool:
 
 def _save(runs: Runs, path: Path) -> None:
     with new_file(path, "--save") as file:
-        saved = saved_page(runs.all())
+        shown = runs.all()
+        saved = saved_page(shown)
+        problems = [problem for run in shown for feed in (run.episodes, run.metrics) for problem in feed.problems]
+        if problems and not saved.of and all(run.path.is_file() for run in shown):
+            raise ConfigError(f"No tree was found, so nothing was saved. Name the run's folder. {problems[0]}")
         file.write(saved.html)
     held = f"{saved.trees:,} trees"
     if saved.trees < saved.of:
         held = f"a random {saved.trees:,} of {saved.of:,} trees, to stay within {MAX_SAVED_BYTES / 1e6:g} MB"
     print(printable(f"Saved {path} ({len(saved.html) / 1e6:.1f} MB): every curve, and {held}."))
+    for problem in problems[:_MAX_PROBLEMS]:
+        print(printable(f"Left out: {problem}"))

@@ -1,0 +1,18 @@
+"""Names the mistake in a path that was meant for a run."""
+
+from pathlib import Path
+
+from agentgym.core.errors import ConfigError, nearest
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        near = nearest(path.name, (other.name for other in path.parent.glob("*")))
+        hint = f'Did you mean "{path.with_name(near)}"?' if near else f"The working folder is {Path.cwd()}."
+        raise ConfigError(f"{path} does not exist. {hint}")
+
+
+def check_one_run(path: Path) -> None:
+    check_exists(path)
+    if not (path / "trees").is_dir() and (inner := min(path.glob("*/trees"), default=None)):
+        raise ConfigError(f"{path} is a folder of runs. Name the runs themselves, such as {inner.parent}.")
