@@ -23,6 +23,8 @@ CASES = {  # episodes, recipe keys, model
     "odd number of packs": (3, ECHO | {"update.micro_batch_tokens": 1}, {}),
     "one rank has nothing": (1, ECHO, {}),
     "both have nothing": (0, ECHO, {}),
+    "unpacked": (5, ECHO | {"update.packing": False}, {}),
+    "unpacked, and one rank has nothing": (5, ECHO | {"update.packing": False, "update.micro_batch_tokens": 1}, {}),
     "fast kernels": (12, ECHO | SMALL, {"dtype": torch.float32, "intermediate_size": 2048}),
     "first look": (7, SMALL | {"corrections.tis": True, "auxiliary.epo": True, "auxiliary.kl.estimator": "k1"}, {}),
     "lora": (12, ECHO | SMALL | {"update.gradient_checkpointing": True}, {}),

@@ -48,6 +48,13 @@ class Drifting:
     def observe(self, trees):
         self.state["seen"] += len(trees)
 
+class InTurn:
+    def __init__(self):
+        self.state = 0
+    def __call__(self, tasks, count, step, seed):
+        self.state += count
+        return tasks[self.state - count : self.state]
+
 def sabotage(batch):
     "An auxiliary loss of 0, which at the step that SABOTAGE names does what it says."
     step, _, what = os.environ.get("SABOTAGE", "0").partition(" ")

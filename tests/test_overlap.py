@@ -133,14 +133,14 @@ def test_staleness_is_bounded_slow_episodes_are_kept_and_each_token_has_its_vers
 
 def test_reward_rises_at_staleness_2_and_a_resume_plays_again_what_was_ahead(train, own, monkeypatch):
     stale = ["steps=30", "staleness=2", "eval.temperature=1", "eval.tasks=40", f"auxiliary.s={own}:sabotage"]
+    stale += [f"task_sampler={own}:InTurn"]
     monkeypatch.setenv("SABOTAGE", "5 SIGTERM")
     with pytest.raises(SystemExit):
         train(*stale)
     run = train(*stale, resume=True)
     assert run.metrics[-1]["eval/reward"] > run.metrics[0]["eval/reward"] + 0.4
     tasks = [tree.task for tree in agentgym.read_trees(run.path) if tree.episodes[0].advantages]
-    plain = train("steps=8", "eval.tasks=0", "sampler.samples=2", out="plain")
-    assert tasks[:16] == [task for _, task, _ in runs.played(plain.path)]
+    assert tasks == [task.id for task in agentgym.make("Letters-v0").tasks.split("train")[:60]]
 
 
 @pytest.mark.parametrize(
@@ -148,12 +148,13 @@ def test_reward_rises_at_staleness_2_and_a_resume_plays_again_what_was_ahead(tra
     [
         (["overlap=true", "update.epochs=2"], "more than one update.*staleness=1"),
         (["overlap=true", "filters.dynamic=true"], "samples again"),
+        (["overlap=true", "advantage={own}:InTurn"], "with a state"),
         (["staleness=1", "deterministic=true"], "depends on timing"),
         (["engine=vllm"], "engine.urls"),
         (["engine=vllm", 'engine.urls=["http://me:secret@127.0.0.1:1"]'], "A key goes in VLLM_API_KEY"),
     ],
 )
-def test_what_cannot_work_is_refused_at_the_start(train, tmp_path, keys, message):
+def test_what_cannot_work_is_refused_at_the_start(train, own, tmp_path, keys, message):
     with pytest.raises(ConfigError, match=message):
-        train(*keys)
+        train(*(key.format(own=own) for key in keys))
     assert not (tmp_path / "run").exists()

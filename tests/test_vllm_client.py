@@ -144,3 +144,20 @@ def test_a_server_that_would_spoil_the_run_is_refused_at_the_start(train, stand_
             train("engine=vllm", f'engine.urls=["{url}"]', "rollout.temperature=0.9", f"model.lora_rank={rank}")
         assert not (tmp_path / "run").exists()
     assert wrong.bodies("/collective_rpc") == []
+
+
+def test_an_outage_is_never_trained_on_and_its_steps_are_taken_again(train, stand_in, tiny_model, tmp_path):
+    server = stand_in(tiny_model)
+    keys = ["engine=vllm", f'engine.urls=["{server.url}"]', "steps=5", "eval.tasks=0", "sampler.samples=2"]
+    keys += ["rollout.episode_timeout=1.5", "tasks_per_step=1", "rollout.max_turn_tokens=1"]
+
+    def fail_after_the_first_update(path, body):
+        if path == "/update_weight_version" and body["new_version"].endswith("-1"):
+            server.faults = [(503, "busy", ("Retry-After", "5"))] * 99
+
+    server.before = fail_after_the_first_update
+    with pytest.raises(InfrastructureError, match="waiting for the endpoint"):
+        train(*keys)
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["000001"]
+    server.faults, server.before = [], lambda path, body: None
+    assert [(line["errors"], line["updates"]) for line in train(*keys, resume=True).metrics] == [(0, 1)] * 5

@@ -20,6 +20,8 @@ class ModelAgent:
     context_length: int | None = None
     temperature: float = 1.0
     stop: Sequence[str] = ()
+    remote: bool = False
+    """Whether the policy is a server, whose delays are no failure of the agent's."""
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Node:
         return self.chat.prompt(messages, tools)

@@ -108,6 +108,8 @@ class VllmPolicy:
     async def _offer(self, weights: Weights) -> None:
         async def offer(server: Server) -> Unavailable | None:
             try:
+                if server in self._away:
+                    await server.check_alive()
                 await server.hold(weights)
             except Unavailable as error:
                 return error
@@ -124,7 +126,8 @@ class VllmPolicy:
         self._away = set(problems)
 
     async def _drop(self, unneeded: list[Weights]) -> list[Weights]:
-        await asyncio.gather(*(server.drop(weights) for server in self.servers for weights in unneeded))
+        present = [server for server in self.servers if server not in self._away]
+        await asyncio.gather(*(server.drop(weights) for server in present for weights in unneeded))
         for weights in unneeded:
             self.published.remove(weights)
             del self._replies[weights]

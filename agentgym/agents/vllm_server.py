@@ -20,6 +20,7 @@ _SHARED = "It must find the weights at the same path as the trainer: put --out o
 # One that is not sent takes the server's default, which may come from the model's generation config.
 _WHOLE_VOCABULARY = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 _WHOLE_VOCABULARY |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+_HEALTH_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,14 @@ class Server:
             self.model, self.source, self.context_length = card["id"], card["root"], card["max_model_len"]
         except (ValueError, LookupError, TypeError, AttributeError, StopIteration):
             raise ConfigError(f"{self.url} does not list its models as vLLM does. {remedy}") from None
+
+    async def check_alive(self) -> None:
+        """Quickly, since a server that hangs would hold up the others for the whole of a request's time."""
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await self._call("/health")
+        except TimeoutError:
+            raise Unavailable(f"{self.url} does not answer.") from None
 
     async def hold(self, weights: Weights) -> None:
         async with self._loading:

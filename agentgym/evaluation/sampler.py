@@ -26,7 +26,7 @@ class RecordingSampler:
         episodes = {sample: episode for sample, episode in earlier.items() if episode.error is None}
 
         async def play(sample: int) -> None:
-            episode = self._blamed(await runner.run(str(sample)))
+            episode = await runner.run(str(sample))
             tries_before = earlier[sample].retries + 1 if sample in earlier else 0
             episodes[sample] = episode = replace(episode, subtree=sample, retries=episode.retries + tries_before)
             alone = Tree(env, runner.task, (episode,), seed=runner.seed)
@@ -41,18 +41,6 @@ class RecordingSampler:
 
         await gather([play(sample) for sample in range(samples) if sample not in episodes])
         return ()  # the ledger has them, and the collector need not keep every tree in memory
-
-    def _blamed(self, episode: Episode) -> Episode:
-        """Time that went in waiting for a busy server is not the agent's failure."""
-        if episode.ending != "time_limit" or not isinstance(self.agent, EndpointAgent):
-            return episode
-        limit = self.plan.settings.episode_timeout
-        if episode.turns and episode.turns[-1].observation is None:  # it ran out inside a step
-            waited = sum(turn.policy_seconds for turn in episode.turns)
-        else:
-            waited = limit - sum(turn.env_seconds for turn in episode.turns)
-        error = "Most of rollout.episode_timeout went in waiting for the endpoint. Raise it, or lower the concurrency."
-        return replace(episode, ending="error", error=error) if waited > limit / 2 else episode
 
     def _tokens(self, episode: Episode) -> Tokens:
         """Each turn reads its whole context, as an endpoint would bill it."""

@@ -91,11 +91,23 @@ class TaskRunner:
             except TimeoutError:
                 if not limit.expired():
                     raise
-                return attempt.episode("time_limit")
+                return self._out_of_time(attempt)
             except ContextFull:  # how an agent that has no tokens of its own finds out
                 return attempt.episode("token_limit")
         finally:
             await attempt.close()
+
+    def _out_of_time(self, attempt: Attempt) -> Episode:
+        """Time that went in waiting for a server is not the agent's failure."""
+        turns, limit = attempt.turns, self._settings.episode_timeout
+        if turns and turns[-1].observation is None:  # it ran out inside a step
+            waited = sum(turn.policy_seconds for turn in turns)
+        else:
+            waited = limit - sum(turn.env_seconds for turn in turns)
+        if waited <= limit / 2 or not getattr(self._stage.agent, "remote", False):
+            return attempt.episode("time_limit")
+        error = "Most of rollout.episode_timeout went in waiting for the endpoint. Raise it, or lower the concurrency."
+        return attempt.episode("error", error=error)
 
     async def _play(self, attempt: Attempt, watch: Watcher | None, take_turn: TurnTaker) -> Episode:
         if attempt.room < 1:

@@ -22,6 +22,8 @@ class Position:
     version: int
     draws: int
     """Calls of the task sampler, which with its state and the seed give the task order."""
+    ahead: dict[str, list[str]]
+    """The tasks that have been drawn for later steps, by step."""
     metrics: dict[str, float]
     """The step's line, which lacks the evaluation if the run stopped in it."""
     plugins: dict[str, Any]

@@ -90,7 +90,8 @@ class Launch:
             workers = stack.enter_context(RayWorkers(recipe.workers))
 
             def collector(temperature: float, sampler: Sampler) -> Collector:
-                agent = ModelAgent(local.chat, engine.policy, engine.context_length, temperature, recipe.rollout.stop)
+                stop, remote = recipe.rollout.stop, isinstance(engine, VllmEngine)
+                agent = ModelAgent(local.chat, engine.policy, engine.context_length, temperature, stop, remote)
                 return workers.collector(make_env, agent, sampler, recipe.rollout, env)
 
             explorer = collector(recipe.rollout.temperature, methods.sampler)

@@ -20,7 +20,7 @@ from agentgym.trainers.packing import Pack, dealt
 from agentgym.trainers.ranks import Ranks
 from agentgym.trainers.recipe import UpdateSettings
 from agentgym.trainers.rows import Kind, Row, episode_row
-from agentgym.trainers.scoring import Scorer, reply_logprobs
+from agentgym.trainers.scoring import Scorer
 from agentgym.trainers.teacher import Teacher
 
 _ADAM = ("step", "exp_avg", "exp_avg_sq")
@@ -179,10 +179,16 @@ class Learner:
         """This rank's share. In a round that has nothing for it, it still makes a pass, which the others wait for."""
         share = self._scorer.share
         for groups in dealt(rows, self._settings.micro_batch_tokens, self._ranks.size, share=share):
+            passes = 1 if share else max(sum(len(row.paths) for row in group) for group in groups)
             if group := groups[self._ranks.rank]:
-                yield group, Pack.of(group, share=share)
-            elif (idle := reply_logprobs(self._model, [0], [0], 1.0)).requires_grad:
-                (0 * idle.sum()).backward()
+                yield group, replace(Pack.of(group, share=share), passes=passes)
+            else:
+                self._idle(Pack([], [], [], [], shared=False, passes=passes))
+
+    def _idle(self, empty: Pack) -> None:
+        logits = self._model.one_pass(lambda: self._model.logits(empty.hidden(self._model)[:1]))
+        if logits.requires_grad:
+            (0 * logits.sum()).backward()
 
     def _batch(self, batches: Batches, rows: list[Row], pack: Pack) -> Batch:
         with torch.no_grad():

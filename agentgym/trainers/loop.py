@@ -49,8 +49,11 @@ class Loop:
         self._last_step, self._empty_steps = self.recipe.steps, 0
         self._position: Position | None = None
         """After the last whole step."""
+        self._last_played: Position | None = None
+        """After the last step in which anything could be played. Those lost to an outage are taken again."""
         self._versions: deque[int] = deque(maxlen=self.recipe.staleness + 1)
         self._stopping = Stopping(self.progress.say)
+        self.trainee.ranks.undisturbed = self._stopping.held
 
     def run(self, demonstrations: Demonstrations | None, checkpoint: Checkpoint | None) -> None:
         """Train to the end. Whatever stops it early, the updates made so far are saved."""
@@ -60,7 +63,8 @@ class Loop:
             if checkpoint:
                 self.trainee.begin()
                 restore(self.trainee, checkpoint)
-                self.supply.draws, self._position = checkpoint.position.draws, position
+                self.supply.draws, self.supply.drawn = checkpoint.position.draws, dict(checkpoint.position.ahead)
+                self._position = self._last_played = position
             try:
                 if checkpoint is None:
                     self._start(demonstrations)
@@ -69,8 +73,8 @@ class Loop:
                 self.supply.close()
                 self._rescue(error)
                 raise
-            self.supply.close()
             with self._stopping.held():
+                self.supply.close()
                 self._save(as_model=True)
                 self.progress.finished(f"Done. The model, metrics and trees are in {self.folder.path}")
 
@@ -119,7 +123,7 @@ class Loop:
 
     def _train(self, step: int) -> dict[str, float]:
         began, learner = time.perf_counter(), self.trainee.learner
-        early = partial(learner.add, step=step) if isinstance(learner, StreamingLearner) else None
+        early = partial(learner.add, step=step) if isinstance(learner, StreamingLearner) and learner.works else None
         with self.progress.doing(f"Step {step}, playing") as tick:
             trees = self.supply.trees(step, self._last_step, tick, early)
         collected = time.perf_counter()
@@ -145,8 +149,10 @@ class Loop:
         return {"staleness/mean": fmean(ages), "staleness/max": max(ages)} if self.recipe.staleness and ages else {}
 
     def _reach(self, metrics: dict[str, float]) -> None:
-        version, draws = self.trainee.model.version, self.supply.used_draws
-        self._position = Position(int(metrics["step"]), version, draws, metrics, self.methods.state(), random_state())
+        counts = int(metrics["step"]), self.trainee.model.version, self.supply.draws
+        self._position = Position(*counts, dict(self.supply.drawn), metrics, self.methods.state(), random_state())
+        if not self._empty_steps:
+            self._last_played = self._position
 
     def _check_alive(self, trees: Sequence[Tree]) -> None:
         """Stop a run in which nothing can be played. One such step may be bad luck."""
@@ -208,14 +214,17 @@ class Loop:
 
     def _rescue(self, error: BaseException) -> None:
         """After an error the weights may be its cause, so the earlier checkpoints are all kept."""
-        version, position = self.trainee.model.version, self._position
-        if position:
+        version, position = self.trainee.model.version, self._last_played
+        if self._position:
             with contextlib.suppress(OSError):  # the disk may be full, and the checkpoint has the line too
-                self._record(position.metrics)
-        if self._stopping.forced or not self.trainee.ranks.in_step or not (version or (position and position.step)):
+                self._record(self._position.metrics)
+        if not (version or (position and position.step)):
             return
-        if position and position.version != version:
-            self._position = position = None  # between two updates of one step
+        if self._stopping.forced or not self.trainee.ranks.in_step:
+            self.progress.say("Nothing more was saved. --resume goes on from the last checkpoint.", "red")
+            return
+        # There is none between two updates of one step.
+        self._position = position = position if position and position.version == version else None
         try:
             with self._stopping.held():
                 self._save(as_model=True, prune=not isinstance(error, Exception))

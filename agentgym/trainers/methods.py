@@ -102,6 +102,7 @@ def load_methods(recipe: Recipe) -> Methods:
 def _check_streams(credit: CreditAssignment, objective: "Objective", update: UpdateSettings) -> None:
     whole_step = {
         "more than one update a step": update.epochs * update.minibatches > 1,
+        "an advantage or filter with a state": any(hasattr(p, "state") for p in (credit.advantage, *credit.filters)),
         "a filter that samples again": credit.rounds > 1,
         "a loss or correction that looks at the whole step first": objective.looks_first or objective.having("begin"),
     }

@@ -64,6 +64,8 @@ class Pack:
     sources: list[int]
     """For each scored token of each row in turn, the index whose output predicts it."""
     shared: bool
+    passes: int = 0
+    """Unshared paths each take a pass through the layers, and idle ones make up this many, to keep ranks in step."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], *, share: bool) -> "Pack":
@@ -87,8 +89,8 @@ class Pack:
     def hidden(self, model: LanguageModel) -> Tensor:
         """[tokens, width]"""
         if not self.shared:
-            starts = [index for index, depth in enumerate(self.depths) if depth == 0]
-            return torch.cat([model.run_row(self.tokens[start : self.ends[start]])[0] for start in starts])
+            paths = [self.tokens[start : self.ends[start]] for start, depth in enumerate(self.depths) if depth == 0]
+            return torch.cat([model.run_row(path)[0] for path in paths + [[0]] * (self.passes - len(paths))])
         depths = np.array(self.depths)
         return model.run_trie(self.tokens, depths, self.blocks(model.block_size or len(depths)), depths)
 

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +24,8 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if group else (0, 1)
         self.in_step = True
         """False once a call has ended on this rank and perhaps not on the others, which can then be asked no more."""
+        self.undisturbed: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        """Holds back signals, which would stop one rank in the middle of a call."""
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -43,10 +45,14 @@ class Ranks:
     @contextlib.contextmanager
     def together(self, order: Any) -> Iterator[None]:
         """Give the other ranks an order, which the block carries out on this one."""
-        self.in_step = self.size == 1
-        self.broadcast(order)
-        yield
-        self.in_step = True
+        if self.size == 1:
+            yield
+            return
+        with self.undisturbed():
+            self.in_step = False
+            self.broadcast(order)
+            yield
+            self.in_step = True
 
 
 @contextlib.contextmanager

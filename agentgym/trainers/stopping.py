@@ -44,11 +44,11 @@ class Stopping:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        self._holding = True
+        outer, self._holding = self._holding, True
         try:
             yield
         finally:
-            self._holding = False
-        if self._held and self._asked is not None:
+            self._holding = outer
+        if self._held and self._asked is not None and not outer:
             self._held = False
             raise self._asked

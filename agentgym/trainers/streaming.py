@@ -25,7 +25,7 @@ _log = logging.getLogger("agentgym")
 class StreamingLearner(Learner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._works = True
+        self.works = True
         self._forget()
 
     def _forget(self) -> None:
@@ -35,8 +35,6 @@ class StreamingLearner(Learner):
 
     def add(self, trees: Sequence[Tree], step: int) -> None:
         """Some of the trees that `update` will be given, with the advantages that they have by themselves."""
-        if not self._works:
-            return
         rows, _ = self._prepare(trees, step)
         self._seen += rows
         batches = Batches(rows, self._settings, step, self._model.vocabulary)
@@ -53,10 +51,10 @@ class StreamingLearner(Learner):
             self._passes.append((_cut_from_model(batch), group, len(pack.tokens)))
 
     def _backward(self, rows: Sequence[Row], step: int) -> dict[str, float]:
-        metrics = self._finish(rows, step) if self._works else None
+        metrics = self._finish(rows, step) if self.works else None
         self._forget()
-        if metrics is None and self._works:
-            self._works = False
+        if metrics is None and self.works:
+            self.works = False
             _log.warning("This method needs a whole step at once, so updates no longer overlap. Use staleness=1.")
         return metrics or super()._backward(rows, step)
 

@@ -27,10 +27,8 @@ class Supply:
         self._ahead: dict[int, Running[list[Tree]]] = {}
         self.draws = 0
         """The calls of the task sampler so far."""
-
-    @property
-    def used_draws(self) -> int:
-        return self.draws - len(self._ahead)
+        self.drawn: dict[str, list[str]] = {}
+        """The tasks of the steps that are played ahead, by step."""
 
     def trees(self, step: int, last_step: int, tick: OnTree, early: Callable[[list[Tree]], None] | None) -> list[Tree]:
         """Every tree that was played, with advantages on those to train on.
@@ -45,30 +43,33 @@ class Supply:
             elif recipe.staleness and not number:
                 trees += credit.shape(self._played_ahead(step, last_step))
             else:
-                trees += credit.shape(self._engine.run(self._play(step, number, tick)))
+                trees += credit.shape(self._engine.run(self._play(self._draw(), step, number, tick)))
             if len(chosen := credit.select(trees)) >= recipe.tasks_per_step:
                 break
         return credit.estimate(trees, chosen[: recipe.tasks_per_step] if number else chosen)
 
-    def _play(self, step: int, number: int, on_tree: OnTree | None) -> Coroutine[Any, Any, list[Tree]]:
-        recipe = self._recipe
+    def _draw(self) -> list[str]:
         self.draws += 1
-        tasks = self._methods.task_sampler(self._tasks, recipe.tasks_per_step, self.draws, recipe.seed)
-        seed = derive_seed(recipe.seed, "round", number) if number else recipe.seed
-        return self._collector.collect([task.id for task in tasks], seed=seed, step=step, on_tree=on_tree)
+        tasks = self._methods.task_sampler(self._tasks, self._recipe.tasks_per_step, self.draws, self._recipe.seed)
+        return [task.id for task in tasks]
+
+    def _play(self, tasks: list[str], step: int, number: int, tick: OnTree | None) -> Coroutine[Any, Any, list[Tree]]:
+        seed = derive_seed(self._recipe.seed, "round", number) if number else self._recipe.seed
+        return self._collector.collect(tasks, seed=seed, step=step, on_tree=tick)
 
     def _played_ahead(self, step: int, last_step: int) -> list[Tree]:
         for later in range(step, min(step + self._recipe.staleness, last_step) + 1):
             if later not in self._ahead:
-                self._ahead[later] = Running(self._play(later, 0, None))
+                tasks = self.drawn[str(later)] = self.drawn.get(str(later)) or self._draw()
+                self._ahead[later] = Running(self._play(tasks, later, 0, None))
         trees = self._ahead[step].future.result()
-        del self._ahead[step]
+        del self._ahead[step], self.drawn[str(step)]
         return trees
 
     def _streamed(self, step: int, tick: OnTree, early: Callable[[list[Tree]], None]) -> list[Tree]:
         credit, shaped = self._methods.credit, dict[Tree, Tree]()
         finished: queue.SimpleQueue[Tree | None] = queue.SimpleQueue()
-        playing = self._ahead[step] = Running(self._play(step, 0, finished.put))
+        playing = self._ahead[step] = Running(self._play(self._draw(), step, 0, finished.put))
         playing.future.add_done_callback(lambda _: finished.put(None))
         more = True
         while more:
