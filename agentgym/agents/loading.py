@@ -57,10 +57,11 @@ def load_local_model(settings: ModelSettings, *, seed: int = 0, training: bool =
     except ConfigError:
         raise
     except Exception as error:  # the hub, safetensors and transformers share no base class
-        hint = " A run's model is in its model/ folder." if Path(settings.name, "model").is_dir() else ""
+        if (inner := Path(settings.name, "model")).is_dir():
+            raise ConfigError(f"{settings.name} is a run. Its model is in its model/ folder: name {inner}.") from error
         raise ConfigError(
             f'The model "{settings.name}" could not be loaded: {describe(error).splitlines()[0]} '
-            f"Check the name or folder, and the network.{hint}"
+            "Check the name or folder, and the network."
         ) from error
     ends = module.generation_config.eos_token_id
     chat = Chat(

@@ -37,8 +37,9 @@ def oracle_agent() -> ScriptedAgent:
     async def choose(context: Node, env: Env, seed: int) -> Action:
         try:
             return await env._thread.run(env.oracle) if env.blocking else env.oracle()
-        except NotImplementedError:
-            raise ConfigError("This environment has no oracle. Give it one, or choose another agent.") from None
+        except NotImplementedError as error:
+            said = str(error) or "This environment has no oracle."
+            raise ConfigError(f"{said} Give it an oracle, or choose another agent.") from None
 
     return ScriptedAgent(choose)
 

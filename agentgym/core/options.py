@@ -60,7 +60,7 @@ def check_names(owner: str, factory: Callable[..., Any], given: Iterable[str]) -
             break
     for name in given:
         if name not in known and not takes_any:
-            raise ConfigError(f'{owner} has no option "{name}". {suggest(name, known)}')
+            raise ConfigError(f'{owner} has no option "{name}". {suggest(name, dict.fromkeys(known))}')
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -128,7 +128,8 @@ def _resolve(reference: str) -> str:
     if id not in _entries:
         _load_entry_points()
     if id not in _entries:
-        own_file = "" if source else ' For one in your own file, write "path/to/file.py:Id".'
+        example = f"{id}.py" if Path(f"{id}.py") in Path().glob("*.py") else "path/to/file.py:Id"
+        own_file = "" if source else f' For one in your own file, write "{example}".'
         raise ConfigError(f'There is no environment "{id}". {suggest(id, _entries)}{own_file}')
     return id
 
