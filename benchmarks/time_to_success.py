@@ -15,7 +15,7 @@ from workloads import MODEL
 import agentgym
 from agentgym.rollout.task_samplers import heldout_sample
 
-TARGET, TASKS, MAX_STEPS = 0.9, 100, 30
+TARGET, TASKS, MAX_STEPS = 0.9, 100, 12
 RECIPE = {
     "model": {"name": MODEL, "device": "cpu", "precision": "float32"},
     "env": {"id": "Lookup-v0", "max_turns": 3},

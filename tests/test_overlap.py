@@ -158,3 +158,10 @@ def test_what_cannot_work_is_refused_at_the_start(train, own, tmp_path, keys, me
     with pytest.raises(ConfigError, match=message):
         train(*(key.format(own=own) for key in keys))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.long
+def test_the_quickstart_learns_at_staleness_2(small_model, tmp_path):
+    lines = agentgym.train("quickstart", staleness=2, out=tmp_path / "run").metrics
+    assert max(line["staleness/max"] for line in lines[1:]) > 0
+    assert lines[-1]["eval/success_rate"] >= 0.85

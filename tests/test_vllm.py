@@ -67,7 +67,9 @@ def test_logprobs_are_after_temperature_and_no_cached_prefix_outlives_an_update(
     first, second = agentgym.read_trees(run.path)
     assert first.episodes[0].prompt.tokens[:128] == second.episodes[0].prompt.tokens[:128]  # so it was in the cache
     for tree, version in [(first, 0), (second, 1)]:
-        actions = list({turn.action.tokens: turn.action for episode in tree.episodes for turn in episode.turns}.values())
+        actions = list(
+            {turn.action.tokens: turn.action for episode in tree.episodes for turn in episode.turns}.values()
+        )
         sampled = torch.tensor([value for action in actions for value in action.logprobs])
         right, wrong = (
             torch.cat([models.plain_logprobs(module, a.parent.context(), a.tokens, 0.5) for a in actions])

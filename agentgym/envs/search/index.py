@@ -19,6 +19,7 @@ _log = logging.getLogger("agentgym")
 
 _FORMAT = 1
 _ARRAYS = ("data", "indices", "indptr")  # bm25s's sparse matrix of scores, with a column for each word
+_BLOCK = 500
 _INLINE_DOCUMENTS = 20_000  # above this a search would hold up the other episodes, so it gets a thread
 
 
@@ -30,7 +31,7 @@ class Index:
         import bm25s
 
         self.documents = documents
-        self._tokenize, self._bm25 = bm25s.tokenize, bm25s.BM25()
+        self._tokenize, self._bm25 = bm25s.tokenize, bm25s.BM25(csc_backend="auto")
         path = _cache_path(documents, bm25s.__version__) if cached else None
         if path is None or not self._load(path):
             self._build()
@@ -55,10 +56,16 @@ class Index:
         return await in_thread(self.search, query, count)
 
     def _build(self) -> None:
-        words = self._tokenize([document.contents for document in self.documents], show_progress=False)
-        if not words.vocab:
+        """A block at a time, since looking each word up in the whole vocabulary slows as that outgrows the caches."""
+        vocabulary: dict[str, int] = {}
+        ids: list[tuple[int, ...]] = []  # the garbage collector stops visiting tuples of numbers, but not lists
+        for first in range(0, len(self.documents), _BLOCK):
+            block = self._tokenize([d.contents for d in self.documents[first : first + _BLOCK]], show_progress=False)
+            known = {own: vocabulary.setdefault(word, len(vocabulary)) for word, own in block.vocab.items()}
+            ids += (tuple(map(known.__getitem__, words)) for words in block.ids)
+        if not vocabulary:
             raise ConfigError("The corpus has no word of two or more letters to search for. Check its text field.")
-        self._bm25.index(words, create_empty_token=False, show_progress=False)
+        self._bm25.index((ids, vocabulary), create_empty_token=False, show_progress=False)
 
     def _load(self, path: Path) -> bool:
         try:
