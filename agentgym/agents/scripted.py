@@ -39,7 +39,7 @@ def oracle_agent() -> ScriptedAgent:
             return await env._thread.run(env.oracle) if env.blocking else env.oracle()
         except NotImplementedError as error:
             said = str(error) or "This environment has no oracle."
-            raise ConfigError(f"{said} Give it an oracle, or choose another agent.") from None
+            raise ConfigError(f"{said} Without one, choose another agent.") from None
 
     return ScriptedAgent(choose)
 

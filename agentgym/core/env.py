@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import gymnasium
 import numpy as np
 
-from agentgym.core.concurrency import HomeThread, finish_anyway, run_sync
+from agentgym.core.concurrency import HomeThread, run_sync
 from agentgym.core.errors import AgentGymError, ConfigError, ForkError, describe, nearest
 from agentgym.core.messages import Action, Message, Schema
 from agentgym.core.spaces import ActionSpace, TextSpace, random_action
@@ -172,7 +172,7 @@ async def make_in_thread(make: Callable[[], Env]) -> Env:
     try:
         env = await asyncio.wrap_future(making)
     except asyncio.CancelledError:
-        await finish_anyway(thread.run(close))
+        await asyncio.wait([asyncio.wrap_future(thread.submit(close))], timeout=1)  # making it may take for ever
         raise
     env._thread = thread
     return env

@@ -141,7 +141,7 @@ class Session:
 
     async def _oracle(self) -> Json:
         if not self._sessions.oracle:
-            raise Refused("This server keeps its oracle to itself. Start it with --oracle.", kind="no_oracle")
+            raise Refused("This server shares no oracle. Start it with --oracle.", kind="no_oracle")
         try:
             return await self._choose(self._running_env().oracle)
         except NotImplementedError:
