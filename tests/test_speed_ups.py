@@ -128,7 +128,7 @@ def test_the_largest_pass_is_set_by_the_token_budget_and_not_by_the_batch():
     assert max(sizes) <= 100 < sum(sizes) / 5
 
 
-@pytest.mark.parametrize(("chosen", "spins"), [({}, "10000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
+@pytest.mark.parametrize(("chosen", "spins"), [({}, "2500"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
 def test_idle_threads_sleep_soon_unless_the_user_has_chosen(chosen, spins):
     if sys.platform != "linux":
         pytest.skip("needs GNU OpenMP")

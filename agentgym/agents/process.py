@@ -15,7 +15,7 @@ def import_torch() -> None:
 
     By default threads spin for long, on a core that the one they wait for needs if a sandbox has the other.
     """
-    wanted = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "10000"}
+    wanted = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "2500"}
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         wanted["THP_MEM_ALLOC_ENABLE"] = "1"
     ours = {name: value for name, value in wanted.items() if name not in os.environ}
