@@ -35,7 +35,7 @@ class _Pool(Cache):
         super().__init__(layers=[])
         self.buffers: dict[tuple[str, int], Tensor] = {}
         self.size = 0
-        self.write = torch.empty(0, dtype=torch.long)
+        self.write: Tensor | slice = slice(0)
         self.read: Tensor | None = None
 
     def store(self, name: tuple[str, int], values: Tensor) -> Tensor:
@@ -46,6 +46,9 @@ class _Pool(Cache):
             self.buffers[name] = values.new_zeros((*values.shape[:-2], self.size, values.shape[-1]))
             if old is not None:
                 self.buffers[name][..., : old.shape[-2], :] = old
+        if isinstance(self.write, slice):  # under deterministic algorithms, index_copy_ is slow
+            self.buffers[name][..., self.write, :] = values
+            return self.buffers[name]
         return self.buffers[name].index_copy_(values.dim() - 2, self.write, values)
 
     def update(
@@ -180,7 +183,7 @@ class SoloCache:
     def _compute(self, piece: list[int], first: int) -> Tensor:
         model, pool, depths = self._model, self._pool, np.arange(first + len(piece))
         pool.size = pool.size if len(depths) <= pool.size else 2 * len(depths)
-        pool.write, pool.read = model.tensor(depths[first:]), model.tensor(depths)
+        pool.write, pool.read = slice(first, len(depths)), model.tensor(depths)
         self.computed_tokens += len(piece)
         block = Block(depths, np.tri(len(piece), len(depths), first, dtype=bool))
         return model.run_trie(piece, depths[first:], [block], depths, pool)
