@@ -159,10 +159,13 @@ def test_bad_problems_are_explained(data, message):
         agentgym.make("Code-v0", data=data)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "count"),
-    [("humaneval/HumanEval.jsonl.gz", 164), ("mbpp/mbpp.jsonl", 974), ("mbpp/sanitized-mbpp.json", 427)],
+    [
+        pytest.param("humaneval/HumanEval.jsonl.gz", 164, marks=pytest.mark.slow),
+        pytest.param("mbpp/sanitized-mbpp.json", 427, marks=pytest.mark.long),
+        pytest.param("mbpp/mbpp.jsonl", 974, marks=pytest.mark.long),
+    ],
 )
 def test_the_oracle_solves_a_whole_benchmark_and_an_empty_solution_none(benchmark_file, file, count, cli, tmp_path):
     data = benchmark_file(file)

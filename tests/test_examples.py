@@ -66,6 +66,7 @@ def test_the_calculator_computes_within_bounds_and_grades_the_last_number(proble
     ]
 
 
+@pytest.mark.slow
 def test_every_real_gsm8k_solution_earns_its_reward(gsm8k):
     answers = {task.prompt: task["answer"] for task in agentgym.load_tasks(gsm8k)}
     trees = agentgym.collect(

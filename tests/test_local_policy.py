@@ -147,6 +147,7 @@ def real(small_model):
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
+@pytest.mark.slow
 def test_sampler_and_trainer_agree_on_a_real_model(real, temperature):
     settings = RolloutSettings(max_turn_tokens=10)
     collector = Collector(env_factory("Lookup-v0"), real.agent(temperature, []), TreeSampler(), settings)

@@ -54,6 +54,7 @@ def test_the_python_tool_works_and_the_contract_holds():
     assert agentgym.check("Math-v0", episodes=1, data=data, max_turns=2).passed
 
 
+@pytest.mark.slow
 def test_every_real_gsm8k_solution_is_accepted(gsm8k):
     solutions = {task.prompt: task["answer"] for task in agentgym.load_tasks(gsm8k)}
     trees = agentgym.collect(

@@ -131,6 +131,7 @@ def test_staleness_is_bounded_slow_episodes_are_kept_and_each_token_has_its_vers
     assert 0 < max(map(max, ages.values())) <= 2
 
 
+@pytest.mark.slow
 def test_reward_rises_at_staleness_2_and_a_resume_plays_again_what_was_ahead(train, own, monkeypatch):
     stale = ["steps=30", "staleness=2", "eval.temperature=1", "eval.tasks=40", f"auxiliary.s={own}:sabotage"]
     stale += [f"task_sampler={own}:InTurn"]

@@ -135,6 +135,7 @@ def test_with_no_back_end_the_error_says_what_to_install_and_nothing_runs(tmp_pa
         assert advice in error
 
 
+@pytest.mark.slow
 def test_doctor_reports_what_works(sandboxed, tmp_path):
     report = python("from agentgym.cli.main import app; app(['doctor'])", DOCKER_HOST=f"unix://{tmp_path}/absent.sock")
     verdicts = {name: works for works, name, *_ in map(str.split, report.stdout.splitlines())}

@@ -49,6 +49,7 @@ def test_generated_tasks_hold_their_prompts_out_and_guard_other_files():
     assert verdict(play("Terminal-v0", shell(task["solution"]), task=task.id, max_turns=1)) == 1
 
 
+@pytest.mark.slow
 def test_both_kinds_of_task_pass_check(tmp_path):
     for options in ({}, {"data": harbor(tmp_path)}):
         report = agentgym.check("Terminal-v0", episodes=1, max_turns=3, **options)

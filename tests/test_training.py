@@ -128,6 +128,7 @@ def test_a_run_in_which_nothing_can_be_played_stops_with_the_cause(train, own):
         train("rollout.max_context_tokens=5", out="short")
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_updates_made_so_far(tiny_model, own, tmp_path):
     overrides = [f"model={tiny_model}", f"env={own}:Letters-v0", "steps=2000", "eval.tasks=0"]
     command = [sys.executable, "-m", "agentgym", "train", "quickstart", *overrides, "--out", tmp_path / "run"]

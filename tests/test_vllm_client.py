@@ -146,6 +146,7 @@ def test_a_server_that_would_spoil_the_run_is_refused_at_the_start(train, stand_
     assert wrong.bodies("/collective_rpc") == []
 
 
+@pytest.mark.slow
 def test_an_outage_is_never_trained_on_and_its_steps_are_taken_again(train, stand_in, tiny_model, tmp_path):
     server = stand_in(tiny_model)
     keys = ["engine=vllm", f'engine.urls=["{server.url}"]', "steps=5", "eval.tasks=0", "sampler.samples=2"]
