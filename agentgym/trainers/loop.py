@@ -143,10 +143,12 @@ class Loop:
 
     def _staleness(self, trees: Sequence[Tree]) -> dict[str, float]:
         """For each action, how many steps have changed the weights since its first token was sampled."""
+        if not self.recipe.staleness:
+            return {}
         self._versions.append(self.trainee.model.version)
         actions = [node.source or node for tree in trees for node in tree.nodes() if node.version is not None]
         ages = [sum(version > (node.version or 0) for version in set(self._versions)) for node in actions]
-        return {"staleness/mean": fmean(ages), "staleness/max": max(ages)} if self.recipe.staleness and ages else {}
+        return {"staleness/mean": fmean(ages), "staleness/max": max(ages)} if ages else {}
 
     def _reach(self, metrics: dict[str, float]) -> None:
         counts = int(metrics["step"]), self.trainee.model.version, self.supply.draws
