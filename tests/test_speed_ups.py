@@ -14,6 +14,7 @@ from test_learner import learner, plain_loss, random_episodes, take_gradient
 from test_local_policy import assert_exact, generate_all
 from trees import one_turn, tree
 
+from agentgym.agents import kernels
 from agentgym.agents.agent import Request
 from agentgym.agents.language_model import LanguageModel
 from agentgym.agents.local_policy import LocalPolicy
@@ -74,6 +75,20 @@ async def test_sampling_by_block_is_exact_in_a_cache_that_evicts(name, attention
     requests = [Request([5, 6, *range(20 + seed % 7, 24 + seed)], 2 + seed % 5, seed) for seed in range(24)]
     for request, completion in zip(requests, await generate_all(policy, requests), strict=True):
         assert_exact(untouched, request, completion)
+
+
+@pytest.mark.parametrize("room", [2 << 30, 1 << 20], ids=["all-packed", "some-packed"])
+@pytest.mark.parametrize("options", [{"mlp_bias": True}, {"lora": True}])
+async def test_sampling_follows_the_weights_when_they_change(options, room, monkeypatch):
+    monkeypatch.setattr(kernels, "_MOST_PACKED_BYTES", room)
+    untouched, model = wide("llama", **options), LanguageModel(wide("llama", **options))
+    policy, requests = LocalPolicy(model, str), [Request([5, 6, 20 + seed], 4, seed) for seed in range(3)]
+    for _ in range(2):
+        for request, completion in zip(requests, await generate_all(policy, requests), strict=True):
+            assert_exact(untouched, request, completion)
+        for weight in (*untouched.parameters(), *model.module.parameters()):
+            weight.data *= 1.1
+        model.version += 1
 
 
 def test_attention_grows_with_the_paths_and_not_with_the_square_of_the_pack():

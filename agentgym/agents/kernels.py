@@ -1,6 +1,9 @@
 """Faster and leaner forms of common layers in float32, which compute the same values from the same weights."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from agentgym.agents.activations import cheap
+from agentgym.agents.process import keep_few_kernels
 
 _SMALLEST_WEIGHT = 65_536  # below this, oneDNN's set-up costs more than it saves
+_MOST_PACKED_BYTES = 2 << 30
 
 
 def has_onednn() -> bool:
@@ -46,9 +51,43 @@ class _Product(torch.autograd.Function):
         )
 
 
+class PackedWeights:
+    """Copies of weights in oneDNN's own layout, for many small passes between which no weight changes.
+
+    Without them each product rearranges its weight, which for a few tokens is a third of its time.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[nn.Module, Tensor] = {}
+        self._room = _MOST_PACKED_BYTES
+
+    def of(self, layer: Any) -> Tensor:
+        if (weight := self._copies.get(layer)) is None:
+            weight = layer.weight
+            if weight.nbytes <= self._room:
+                self._room -= weight.nbytes
+                weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16)  # 16: the rows to expect
+            self._copies[layer] = weight
+        return weight
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = _packed.set(self)
+        try:
+            yield
+        finally:
+            _packed.reset(token)
+
+
+_packed: ContextVar[PackedWeights | None] = ContextVar("packed", default=None)
+
+
 def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    product: Tensor = (_Product.apply if torch.is_grad_enabled() else onednn_linear)(inputs, layer.weight, layer.bias)
-    return product
+    if torch.is_grad_enabled():
+        product: Tensor = _Product.apply(inputs, layer.weight, layer.bias)
+        return product
+    packed = _packed.get()
+    return onednn_linear(inputs, packed.of(layer) if packed else layer.weight, layer.bias)
 
 
 def _scaled(inputs: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
@@ -118,7 +157,8 @@ _NORMS, _MLPS = ({f"{family}{kind}" for family in _FAMILIES} for kind in ("RMSNo
 
 def speed_up(model: nn.Module) -> None:
     """Change how the layers compute on a CPU, in place. Their weights, and so what is saved, stay as they are."""
-    onednn = has_onednn()
+    if onednn := has_onednn():
+        keep_few_kernels()
     for layer in model.modules():
         kind: Any = type(layer)
         name = kind.__name__ if kind.__module__.startswith("transformers.") else ""

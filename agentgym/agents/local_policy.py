@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from agentgym.agents.agent import Completion, Request
+from agentgym.agents.kernels import PackedWeights
 from agentgym.agents.language_model import LanguageModel
 from agentgym.agents.prefix_cache import Cursor, PrefixCache, RowCache, SoloCache
 from agentgym.core.concurrency import run_sync
@@ -109,7 +110,7 @@ class LocalPolicy:
         self.cache: PrefixCache | SoloCache | RowCache = RowCache(model)
         if model.branches:
             self.cache = SoloCache(model) if self._solo else PrefixCache(model, self._cache_tokens)
-        self._cached_version = model.version
+        self._cached_version, self._weights = model.version, PackedWeights()
 
     def _serve(self, more_to_come: Callable[[], bool]) -> None:
         pending: list[_Job] = []
@@ -147,11 +148,13 @@ class LocalPolicy:
             self._drop_cache()
             for job in batch:
                 job.cursor = Cursor(job.cursor.tokens)
-        ready, hidden = self.cache.advance([job.cursor for job in batch])
-        if not (jobs := [batch[index] for index in ready]):
-            return
+        with self._weights.in_use():
+            ready, hidden = self.cache.advance([job.cursor for job in batch])
+            if not (jobs := [batch[index] for index in ready]):
+                return
+            logits = self._model.logits(hidden)
         temperatures, draws = [job.request.temperature for job in jobs], [job.random.random() for job in jobs]
-        for job, token, logprob in zip(jobs, *sample(self._model.logits(hidden), temperatures, draws), strict=True):
+        for job, token, logprob in zip(jobs, *sample(logits, temperatures, draws), strict=True):
             if not job.logprobs:
                 job.version = self._cached_version
             job.cursor.tokens.append(token)

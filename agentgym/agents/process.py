@@ -29,6 +29,15 @@ def import_torch() -> None:
             del os.environ[name]  # other programs are not to inherit them
 
 
+def keep_few_kernels() -> None:
+    """oneDNN compiles a kernel for each count of tokens, and by default keeps 1,024 of about half a megabyte each.
+
+    Threads read these at their first product, so they have to stay set.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "48")
+
+
 @contextlib.contextmanager
 def reusing_memory() -> Iterator[None]:
     """Have glibc keep freed memory, which it would give back and then fault in again, page by page, at every step."""
