@@ -1,13 +1,15 @@
 """Attention over a token trie, a block of queries at a time, each reading only the keys on its own paths."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -36,17 +38,34 @@ def additive(visible: NDArray[np.bool_], dtype: torch.dtype, device: torch.devic
 class _Plan:
     keys: list[slice | Tensor]
     masks: list[Tensor]
+    _repeated: dict[int, list[Tensor]] = field(default_factory=dict)
 
-    def read(self, states: Tensor) -> Sequence[Tensor]:
+    def blocks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """The queries, keys, values and mask of each.
+
+        The heads that share keys become more queries of one head, so that keys are read once and never repeated.
+        """
+        groups, parts = key.shape[1], query.split([mask.shape[2] for mask in self.masks], 2)
+        if (sharing := query.shape[1] // groups) not in self._repeated:
+            self._repeated[sharing] = [mask.repeat(1, 1, sharing, 1) for mask in self.masks]
+        folded = (part.reshape(1, groups, -1, part.shape[-1]) for part in parts)
+        return zip(folded, self._read(key), self._read(value), self._repeated[sharing], strict=True)
+
+    def _read(self, states: Tensor) -> Iterable[Tensor]:
         if states.requires_grad:  # one gather, since each would fill a whole gradient of its own
             each = [torch.arange(k.start, k.stop).to(states.device) if isinstance(k, slice) else k for k in self.keys]
             parts = states.index_select(2, torch.cat(each)).split([len(keys) for keys in each], 2)
             return [cheap(part, _take, states, keys) for part, keys in zip(parts, each, strict=True)]
-        return [states[:, :, keys] if isinstance(keys, slice) else _take(states, keys) for keys in self.keys]
+        return (states[:, :, keys] if isinstance(keys, slice) else _take(states, keys) for keys in self.keys)
 
 
 def _take(states: Tensor, keys: Tensor) -> Tensor:
     return states.index_select(2, keys)
+
+
+def _join(heads: int, *parts: Tensor) -> Tensor:
+    """Folded blocks as [1, tokens, heads, width]."""
+    return torch.cat([part.reshape(1, heads, -1, part.shape[-1]).transpose(1, 2) for part in parts], 1)
 
 
 def block_mask(blocks: Sequence[Block], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -68,22 +87,9 @@ def _attend(
     plan: _Plan | None = getattr(attention_mask, "plan", None)
     if plan is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    heads, groups, outputs = query.shape[1], key.shape[1], []
-    queries = query.split([mask.shape[2] for mask in plan.masks], 2)
-    for number, (own, keys, values) in enumerate(zip(queries, plan.read(key), plan.read(value), strict=True)):
-        # The heads that share keys become more queries of one head, so that keys are read once and never repeated.
-        mask = plan.masks[number]
-        folded = own.reshape(1, groups, -1, own.shape[-1])
-        if mask.shape[1] == 1 and heads > groups:
-            mask = plan.masks[number] = mask.expand(1, heads // groups, -1, -1).contiguous()
-        output = torch.nn.functional.scaled_dot_product_attention(
-            folded, keys, values, mask.view(1, 1, -1, mask.shape[-1]), scale=options.get("scaling")
-        )
-        outputs.append(output)
-
-    def join(*parts: Tensor) -> Tensor:
-        return torch.cat([part.reshape(1, heads, -1, part.shape[-1]).transpose(1, 2) for part in parts], 1)
-
+    scale = options.get("scaling")
+    outputs = [scaled_dot_product_attention(*block, scale=scale) for block in plan.blocks(query, key, value)]
+    join = functools.partial(_join, query.shape[1])
     return cheap(join(*outputs), join, *outputs), None
 
 
