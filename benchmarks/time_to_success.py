@@ -5,6 +5,7 @@ Needs the `bench` extra and an idle machine. Loading and evaluation are off the 
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from statistics import fmean, median
@@ -50,6 +51,16 @@ def race(*trainer):
     return {"reached": curve[-1] >= TARGET, "seconds": seconds, "success": curve}
 
 
+def ratios(runs):
+    """A run that fell short counts as endless for agentgym, and as the time that it had for TRL."""
+    ours = median(run["agentgym"]["seconds"] if run["agentgym"]["reached"] else math.inf for run in runs)
+    per_step = {
+        side: sum(run[side]["seconds"] for run in runs) / sum(len(run[side]["success"]) for run in runs)
+        for side in ("agentgym", "trl")
+    }
+    return {"speedup_vs_trl": median(run["trl"]["seconds"] for run in runs) / ours, "seconds_per_step": per_step}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -62,8 +73,7 @@ def main():
         recipe = RECIPE | {"seed": seed}
         ours = race(sides.ours, recipe, {"eval.tasks": TASKS, "eval.every": 1})
         runs.append({"seed": seed, "agentgym": ours, "trl": race(sides.trl, recipe, micro_batch, examine)})
-    ours, trl = (median(run[side]["seconds"] for run in runs) for side in ("agentgym", "trl"))
-    print(json.dumps({"speedup_vs_trl": trl / ours, "micro_batch": micro_batch, "runs": runs}, indent=2))
+    print(json.dumps({**ratios(runs), "micro_batch": micro_batch, "runs": runs}, indent=2))
 
 
 if __name__ == "__main__":
