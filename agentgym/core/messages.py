@@ -184,18 +184,15 @@ def observation_entry(message: Message) -> dict[str, Any]:
     return {"call_id": message.call_id, "body": message.content, "warning": message.warning, "error": message.error}
 
 
+def _observed(entry: Mapping[str, Any]) -> Message:
+    call_id = entry.get("call_id")
+    role: Role = "user" if call_id is None else "tool"
+    return Message(role, entry["body"], (), "", call_id, entry.get("warning", ""), entry.get("error"))
+
+
 def observation_messages(observation: str, info: Mapping[str, Any]) -> tuple[Message, ...]:
     """The messages of a step. `info["messages"]` is used unless a wrapper has changed the text since."""
-    messages = tuple(
-        Message(
-            "user" if entry.get("call_id") is None else "tool",
-            entry["body"],
-            call_id=entry.get("call_id"),
-            warning=entry.get("warning", ""),
-            error=entry.get("error"),
-        )
-        for entry in info.get("messages", ())
-    )
+    messages = tuple(map(_observed, info.get("messages", ())))
     if observation_text(messages) == observation:
         return messages
     return (replace(messages[0], content=observation, warning=""),) if messages else (Message("user", observation),)

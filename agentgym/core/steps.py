@@ -41,9 +41,11 @@ def read_step(step: Step) -> Result:
     observation, reward, terminated, truncated, info = step
     ended = bool(terminated or truncated)
     turn = {name: finite(name, value) for name, value in info.get("turn_rewards", {}).items()}
-    outcome = {name: finite(name, value) for name, value in info.get("outcome_rewards", {}).items()}
-    if outcome and not ended:
-        raise InfrastructureError('info["outcome_rewards"] belongs on the last step. Use "turn_rewards" before it.')
+    outcome: dict[str, float] = {}
+    if given := info.get("outcome_rewards"):
+        if not ended:
+            raise InfrastructureError('info["outcome_rewards"] belongs on the last step. Use "turn_rewards" before it.')
+        outcome = {name: finite(name, value) for name, value in given.items()}
     reward, named = finite("step", reward), math.fsum([*turn.values(), *outcome.values()])
     if not math.isclose(reward, named, abs_tol=1e-9):
         rewards, name = (outcome, "outcome") if ended else (turn, "turn")

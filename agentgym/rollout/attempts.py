@@ -1,6 +1,7 @@
 """One try at an episode: its environment, its turns so far, and the moves that a sampler can make with them."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -67,7 +68,7 @@ class Stage:
     """Known once an environment has been reset."""
     prompts: list[tuple[object, Node]] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def context_limit(self) -> int:
         return min(self.settings.max_context_tokens, self.agent.context_length or self.settings.max_context_tokens)
 

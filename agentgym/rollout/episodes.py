@@ -71,7 +71,8 @@ class TaskRunner:
             while True:
                 attempt = Attempt(self._stage, branch, guidance)
                 try:
-                    return replace(await self._try(attempt, start, watch, take_turn), retries=retries)
+                    episode = await self._try(attempt, start, watch, take_turn)
+                    return replace(episode, retries=retries) if retries else episode
                 except (ConfigError, DamagedError, ForkError):
                     raise  # the user's to mend, and no better on another try
                 except (Exception, SystemExit) as error:

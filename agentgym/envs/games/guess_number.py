@@ -19,6 +19,7 @@ _MAX_HIGH = 100_000
 _NUMBER = r"(?<![\w.])-?\d{1,3}(?:,\d{3})+(?!\d)|(?<![\w.])-?\d+(?:\.\d+)?"
 _TAGGED = re.compile(rf"(?:boxed\{{|<answer>)[\s:(=]*({_NUMBER})", re.IGNORECASE)
 _STATED = re.compile(rf"(?:\[|\*\*|guess(?:\s+is)?|\b(?:try|pick|choose|go with))[\s:(=]*({_NUMBER})", re.IGNORECASE)
+_ANY, _WHOLE = re.compile(_NUMBER), re.compile(r"-?\d{1,12}")
 _NOT_A_GUESS = re.compile(
     r"(?<=guess) #?\d\d?(?=\**:[\s*]*\d)"  # the 2 of "Guess 2: 15"
     r"|\b\d\d? (?:more )?(?:guesses|tries|attempts)\b"
@@ -38,9 +39,9 @@ def _tasks(high: int) -> Tasks:
 def read_guess(text: str) -> int | None:
     """The number marked as the guess, or else the last one: models reason first and commit after."""
     text = _NOT_A_GUESS.sub("", spoken(text))
-    found = _TAGGED.findall(text) or _STATED.findall(text) or re.findall(_NUMBER, text)
+    found = _TAGGED.findall(text) or _STATED.findall(text) or _ANY.findall(text)
     digits = found[-1].replace(",", "") if found else ""
-    return int(digits) if re.fullmatch(r"-?\d{1,12}", digits) else None
+    return int(digits) if _WHOLE.fullmatch(digits) else None
 
 
 class GuessNumber(Game):
