@@ -40,7 +40,7 @@ class _Plan:
     masks: list[Tensor]
     _repeated: dict[int, list[Tensor]] = field(default_factory=dict)
 
-    def blocks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    def blocks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """The queries, keys, values and mask of each.
 
         The heads that share keys become more queries of one head, so that keys are read once and never repeated.

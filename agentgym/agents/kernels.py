@@ -84,7 +84,7 @@ _packed: ContextVar[PackedWeights | None] = ContextVar("packed", default=None)
 
 def _linear(layer: Any, inputs: Tensor) -> Tensor:
     if torch.is_grad_enabled():
-        product: Tensor = _Product.apply(inputs, layer.weight, layer.bias)
+        product: Tensor = _Product.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
         return product
     packed = _packed.get()
     return onednn_linear(inputs, packed.of(layer) if packed else layer.weight, layer.bias)
