@@ -11,8 +11,6 @@ import sys
 import time
 from statistics import median
 
-import gem
-
 import agentgym
 
 EPISODES, TURNS, GROUP = 256, 10, 8
@@ -48,6 +46,8 @@ def play_gem(vector):
 
 
 def against_gem():
+    import gem  # last, since what it loads would slow Python's garbage collector in the other measurements
+
     options = [{"max_number": HIGH, "max_turns": TURNS}] * EPISODES
     vector = gem.make_vec(["game:GuessTheNumber-v0-easy"] * EPISODES, vec_kwargs=options, async_mode=True)
     rounds = [(timed(play, EPISODES), timed(play_gem, vector)) for _ in range(15)]
