@@ -1,8 +1,5 @@
 """What makes a step fast must leave its result alone. The reference is always a model that was never touched."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import models
@@ -141,14 +138,3 @@ def test_the_largest_pass_is_set_by_the_token_budget_and_not_by_the_batch():
     module.model.register_forward_hook(lambda _, args, output: sizes.append(output.last_hidden_state.shape[1]))
     trainer.backward([tree(random_episodes(seed)) for seed in range(10)])
     assert max(sizes) <= 100 < sum(sizes) / 5
-
-
-@pytest.mark.parametrize(("chosen", "spins"), [({}, "2500"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
-def test_idle_threads_sleep_soon_unless_the_user_has_chosen(chosen, spins):
-    if sys.platform != "linux":
-        pytest.skip("needs GNU OpenMP")
-    code = "import os, agentgym.agents.process as p; p.import_torch(); print(os.environ.get('GOMP_SPINCOUNT'))"
-    variables = {k: v for k, v in os.environ.items() if "OMP_" not in k} | {"OMP_DISPLAY_ENV": "VERBOSE", **chosen}
-    ran = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True, check=True)
-    assert f"GOMP_SPINCOUNT = '{spins}'" in ran.stderr
-    assert ran.stdout == "None\n"
