@@ -64,13 +64,14 @@ def ratios(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--tasks", type=int, default=RECIPE["tasks_per_step"], help="in each step, on both sides")
     parser.add_argument("--micro-batch", type=int, help="TRL's; by default the best of a sweep")
     arguments, runs = parser.parse_args(), []
     if not (micro_batch := arguments.micro_batch):
         swept = sides.apart(sides.trl_sweep, RECIPE, [1, 2, 4, 8])
         micro_batch = min(swept, key=swept.get)
     for seed in arguments.seeds:
-        recipe = RECIPE | {"seed": seed}
+        recipe = RECIPE | {"seed": seed, "tasks_per_step": arguments.tasks}
         ours = race(sides.ours, recipe, {"eval.tasks": TASKS, "eval.every": 1})
         runs.append({"seed": seed, "agentgym": ours, "trl": race(sides.trl, recipe, micro_batch, examine)})
     print(json.dumps({**ratios(runs), "micro_batch": micro_batch, "runs": runs}, indent=2))

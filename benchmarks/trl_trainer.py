@@ -52,6 +52,10 @@ def roll_out(recipe, trainer, tasks):
         replies = trainer._generate_single_turn([game.node.context() for game in live], None, {}, 1)[0]
         for game, reply in zip(live, replies, strict=True):
             game.play(reply)
+    return as_batch(games)
+
+
+def as_batch(games):
     paths = [game.node.path() for game in games]
     return {
         "prompt_ids": [list(path[0].tokens) for path in paths],
