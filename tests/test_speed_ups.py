@@ -124,6 +124,20 @@ def test_episodes_without_an_advantage_are_not_computed_and_still_count_in_the_d
     assert (gradient - expected).norm() <= 1e-6 * expected.norm()
 
 
+def test_a_step_whose_advantages_are_all_0_still_moves_by_the_optimisers_momentum():
+    module, episodes = models.tiny("llama", dtype=torch.float64), random_episodes(0)
+    objective = Objective(clip, {}, follows_advantage=True)
+    trainer = Learner(LanguageModel(module), UpdateSettings(learning_rate=1e-3, weight_decay=0), objective, 1.0)
+    level = [replace(episode, advantages=(0.0,) * len(episode.turns)) for episode in episodes]
+    weights = [module.lm_head.weight.detach().clone()]
+    for batch in (episodes, level):
+        trainer.update([tree(batch)])
+        weights.append(module.lm_head.weight.detach().clone())
+    first, second = torch.stack(weights).diff(dim=0).abs().amax(dim=(1, 2))
+    # Adam's second step after gradients g and 0, with betas of 0.9 and 0.999.
+    assert (second / first).item() == pytest.approx((0.9 / 1.9) / (0.999 / 1.999) ** 0.5, rel=1e-3)
+
+
 def test_an_on_policy_step_takes_one_forward_pass():
     module, passes = models.tiny("llama"), []
     trainer = learner(module)
