@@ -63,6 +63,7 @@ class EndpointAgent(TextAgent):
             reported_usage=reply.usage,
             reasoning_fields=reply.reasoning_fields or None,
             dropped_fields=reply.dropped_fields,
+            cached_tokens=reply.cached_tokens,
         )
 
     def _cut_at_stop(self, reply: Reply) -> Reply:

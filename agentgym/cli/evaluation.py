@@ -48,6 +48,13 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(help="A new folder for the results. By default one under runs/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the evaluation in --out.")] = False,
     models: ModelsOption = None,
+    prices: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROLE.KEY=PRICE",
+            help="The price of a million tokens. ROLE is policy or a model's role. KEY is input, cached or output.",
+        ),
+    ] = None,
 ) -> None:
     """Measure an agent's success on an environment or a suite."""
     flags: dict[str, Any] = {"model": model, "split": split, "limit": limit, "samples": samples, "seed": seed}
@@ -64,6 +71,7 @@ def evaluate(
         resume=resume,
         env_options=tables["env"],
         models=model_tables(models),
+        prices=nest(keywords(prices)),
         **flags,
         **tables["rollout"],
     )
@@ -135,7 +143,9 @@ def blame(
 
 @app.command()
 def regrade(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a finished evaluation.")],
+    run: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The folder of a finished evaluation, or of a training run.")
+    ],
     options: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the environment's options.")
     ] = None,
@@ -144,7 +154,7 @@ def regrade(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     models: ModelsOption = None,
 ) -> None:
-    """Score an evaluation's episodes again, under a mended reward."""
+    """Score stored episodes again, under a mended reward."""
     given: dict[str, Any] = {"env_options": keywords(options, "env", "out"), "models": model_tables(models)}
     results = agentgym.regrade(run, env=env, out=out, progress=not as_json, **given)
     if as_json:

@@ -69,6 +69,8 @@ class Node:
     dropped_fields: tuple[str, ...] = ()
     """The fields that the request for an action went without because the endpoint refused them, such as
     "temperature"."""
+    cached_tokens: int = 0
+    """How many of an action's input tokens an endpoint reported as read from its cache."""
     length: int = field(init=False)
     """The number of tokens from the root through this node."""
 

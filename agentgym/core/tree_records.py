@@ -25,7 +25,12 @@ _log = logging.getLogger("agentgym")
 _ALWAYS_WRITTEN = ("outcome_rewards", "success", "ending", "subtree", "error", "retries", "advantages")
 # What an endpoint adds to a node is stored beside the nodes, under these keys and by the node's number. Every release
 # passes over a key that it does not know at that level, so these need no new format.
-_BESIDE_NODES = {"reported_usage": "usage", "reasoning_fields": "reasoning_fields", "dropped_fields": "dropped_fields"}
+_BESIDE_NODES = {
+    "reported_usage": "usage",
+    "reasoning_fields": "reasoning_fields",
+    "dropped_fields": "dropped_fields",
+    "cached_tokens": "cached_tokens",
+}
 
 
 def tree_record(tree: Tree) -> Record:
@@ -135,6 +140,7 @@ def read_record(record: Record) -> Tree:
             reported_usage=Usage(*beside["reported_usage"]) if beside["reported_usage"] else None,
             reasoning_fields=beside["reasoning_fields"],
             dropped_fields=tuple(beside["dropped_fields"] or ()),
+            cached_tokens=beside["cached_tokens"] or 0,
         )
     turns = [
         _build(Turn, turn, action=nodes[turn["action"]], observation=nodes[turn["observation"]])

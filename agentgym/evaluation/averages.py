@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from pydantic import Field
 
@@ -19,6 +19,8 @@ class Average(TypedDict):
     success_rate: float
     ci95: list[float]
     tasks: int
+    settings: NotRequired[dict[str, Any]]
+    """What it was taken over, so that it can be taken again."""
 
 
 def take_averages(settings: Mapping[str, AverageSettings], results: Sequence[Mapping[str, Any]]) -> dict[str, Average]:
@@ -31,6 +33,7 @@ def take_averages(settings: Mapping[str, AverageSettings], results: Sequence[Map
     for name, average in settings.items():
         if all(part in known for part in average.of):
             known[name] = _weighted([known[part] for part in average.of], by_tasks=average.weights == "tasks")
+            known[name]["settings"] = average.model_dump()
     return {name: known[name] for name in settings if name in known}
 
 

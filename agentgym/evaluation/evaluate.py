@@ -20,6 +20,7 @@ from agentgym.core.run_folder import ResumeRules, RunFolder, check_folder, check
 from agentgym.core.tasks import Data
 from agentgym.core.tree import Episode, Tree
 from agentgym.evaluation.averages import AverageSettings, take_averages
+from agentgym.evaluation.costs import Meter, read_prices
 from agentgym.evaluation.ledger import Ledger, was_played_in_compact_format
 from agentgym.evaluation.plans import Plan, check_same_tasks, make_plan
 from agentgym.evaluation.results import EvalResult, make_result, report, report_averages
@@ -52,6 +53,7 @@ def evaluate(
     resume: bool = False,
     env_options: Mapping[str, Any] | None = None,
     models: Mapping[str, Any] | None = None,
+    prices: Mapping[str, Mapping[str, float]] | None = None,
     progress: bool = True,
     **rollout: Any,
 ) -> list[EvalResult]:
@@ -74,6 +76,8 @@ def evaluate(
         env_options: Keywords for the environment. For a suite, `NAME.KEY` sets an option of one environment, and
             `NAME` as False leaves that environment out.
         models: The models that the environments ask for by role, as in a recipe's `models`.
+        prices: What a million tokens cost, by role, as in `{"policy": {"input": 2, "cached": 0.5, "output": 8}}`.
+            The agent's role is "policy".
         progress: Whether to print progress and results.
         **rollout: Keys of a recipe's `rollout` table, such as `max_turn_tokens` or `context`.
 
@@ -85,6 +89,7 @@ def evaluate(
     path = new_folder("eval") if out is None else Path(out).expanduser()
     if not resume:
         check_unused(path)
+    price_list = read_prices(prices or {})
     source = _stored_agent(agent, model)
     options = dict(env_options or {})
     suite = find_suite(env)
@@ -121,11 +126,11 @@ def evaluate(
     console = Console(quiet=not progress, soft_wrap=True)
     digests = {plan.name: plan.digests for plan in plans}
     with RunFolder(path, config, resume, rules, digests) as folder, roles.in_use():
-        results = _play_plans(plans, read_averages(suite) if suite else {}, loaded, folder, seed, console)
-    if usage := roles.take_usage():
-        folder.write_metrics(usage, "models")
+        meter = Meter(folder, roles, price_list, [plan.name for plan in plans])
+        results = _play_plans(plans, read_averages(suite) if suite else {}, loaded, folder, meter, seed, console)
+    meter.warn_of_unused_prices()
     for role in models or ():
-        if f"models/{role}/calls" not in usage and not folder.resumed:
+        if role not in meter.seen and not folder.resumed:
             _log.warning('The model "%s" was never asked anything. An environment\'s option must name its role.', role)
     again = ". To play the errors again, add --resume" if any(result["errors"] for result in results) else ""
     _print(console, f"The summary and trees are in {path}{again}")
@@ -162,6 +167,7 @@ def _play_plans(
     wanted_averages: Mapping[str, AverageSettings],
     loaded: LoadedAgent,
     folder: RunFolder,
+    meter: Meter,
     seed: int,
     console: Console,
 ) -> list[EvalResult]:
@@ -172,9 +178,11 @@ def _play_plans(
     results = []
     try:
         for plan in plans:
-            _play(plan, loaded, ledger, seed, console, total)
+            _play(plan, loaded, ledger, meter, seed, console)
             episodes = ledger.lines(plan.name)
             result = make_result(plan, episodes)
+            if usage := meter.usage(plan.name, episodes):
+                result["usage"] = usage
             results.append(result)
             _print(console, "\n".join(report(result, episodes)))
     except (ConfigError, KeyboardInterrupt):
@@ -190,15 +198,16 @@ def _play_plans(
     return results
 
 
-def _play(plan: Plan, loaded: LoadedAgent, ledger: Ledger, seed: int, console: Console, total: int) -> None:
+def _play(plan: Plan, loaded: LoadedAgent, ledger: Ledger, meter: Meter, seed: int, console: Console) -> None:
     async def play_due_samples(runner: Runner) -> list[Episode]:
         due = ledger.due(plan.name, runner.task, plan.samples)
         return await gather([runner.run(str(sample), subtree=sample) for sample in due])
 
     def record(alone: Tree) -> None:
         ledger.record(alone, plan.samples)
+        meter.record(plan.name)
         watcher.count(alone)
-        status.update(Text(f"{plan.name}: {len(ledger)} of {total} episodes done"))
+        status.update(Text(f"{plan.name}: {len(ledger)} of {ledger.total} episodes done"))
 
     watcher = EvaluationWatcher(lambda finding: _print(console, f"{plan.name}: {finding}"))
     settings = plan.settings
@@ -206,7 +215,11 @@ def _play(plan: Plan, loaded: LoadedAgent, ledger: Ledger, seed: int, console: C
     collector = Collector(plan.make_env, agent, play_due_samples, settings, plan.env_info, on_episode=record)
     tasks = [task for task in plan.tasks if not ledger.is_done(plan.name, task)]
     with console.status(Text(f"Playing {plan.name}")) as status:
-        loaded.run(collector.play_all(tasks, seed=seed))
+        try:
+            loaded.run(collector.play_all(tasks, seed=seed))
+        finally:
+            if len(ledger):  # otherwise the folder is given up
+                meter.record(plan.name)
     watcher.judge()
 
 

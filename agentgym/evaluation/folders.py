@@ -1,8 +1,10 @@
 """Names the mistake in a path that was meant for a run."""
 
+import json
 from pathlib import Path
+from typing import Any
 
-from agentgym.base.errors import ConfigError, nearest
+from agentgym.base.errors import ConfigError, describe, nearest
 
 
 def check_exists(path: Path) -> None:
@@ -21,3 +23,11 @@ def check_one_run(path: Path) -> None:
 def check_finished(path: Path, written_last: str = "summary.json") -> None:
     if not (path / written_last).exists():
         raise ConfigError(f"{path} is not finished. Wait for it, or run its command again with --resume.")
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    file = path / "summary.json"
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{file} cannot be read ({describe(error)}). Run the evaluation with --resume.") from None

@@ -33,6 +33,7 @@ class EpisodeLine(TypedDict):
     output_tokens: int | None
     ending: str
     error: str | None
+    cached_tokens: NotRequired[int]
     cut_replies: NotRequired[dict[str, int]]
     dropped_fields: NotRequired[list[str]]
     seat: NotRequired[str]
@@ -70,6 +71,8 @@ def episode_line(tree: Tree, episode: Episode) -> EpisodeLine:
         "error": episode.error,
     }
     actions = [turn.action for turn in episode.turns]
+    if cached := sum(action.cached_tokens for action in actions):
+        line["cached_tokens"] = cached
     if cut := Counter(str(action.stop_reason) for action in actions if action.stop_reason not in (None, "stop")):
         line["cut_replies"] = dict(cut)
     if dropped := {name for action in actions for name in action.dropped_fields}:
@@ -92,7 +95,7 @@ class Ledger:
     """Opening one makes the episodes that were errors due again. `total` is the number of episodes at the end."""
 
     def __init__(self, folder: RunFolder, total: int) -> None:
-        self._total = total
+        self.total = total
         self._progress_file = folder.path / "progress.json"
         self._folder = folder
         self._lines_file = folder.path / "episodes.jsonl"
@@ -127,7 +130,7 @@ class Ledger:
         episode = replace(episode, retries=episode.retries + self._failed_tries.get((key, sample), 0))
         line = self._lines[key, sample] = episode_line(alone, episode)
         if not self._progress_file.exists():
-            replace_text(self._progress_file, json.dumps({"format": FORMAT, "total": self._total}) + "\n")
+            replace_text(self._progress_file, json.dumps({"format": FORMAT, "total": self.total}) + "\n")
         append_lines(self._lines_file, [json.dumps(line) + "\n"])
         self._unfinished[key][sample] = episode
         if len(self._unfinished[key]) < samples:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
 from agentgym.evaluation.averages import Average, AverageSettings
+from agentgym.evaluation.costs import RoleUsage, usage_lines
 from agentgym.evaluation.ledger import EpisodeLine
 from agentgym.evaluation.plans import Plan
 from agentgym.evaluation.statistics import pass_all_k, pass_at_k, rate_interval
@@ -94,6 +95,9 @@ class EvalResult(_PassRates):
     scores: NotRequired[dict[str, dict[str, float]]]
     """Only if the environment gives any: for each score, its `total` and its `mean` over the episodes. A game counts
     its wins, draws and losses here, and `Tau2-v0` the episodes that its user spoilt."""
+    usage: NotRequired[dict[str, RoleUsage]]
+    """Only if any tokens were counted: for "policy", which is the agent, and each other role, the totals of `calls`,
+    `input_tokens`, `cached_tokens` and `output_tokens`, and their `cost` if the role has a price."""
     notes: NotRequired[dict[str, str]]
     """Only if there are any: what else the result depends on, such as the models of the user and the judge."""
 
@@ -199,6 +203,7 @@ def report(result: EvalResult, episodes: Sequence[EpisodeLine]) -> list[str]:
         lines.append(f"  pass@{k} {any_of_k}, pass^{k} {all_of_k}")
     lines.append(f"  {_what_was_played(result)}")
     lines += [f"  {name[:1].upper()}{name[1:]}: {note}" for name, note in result.get("notes", {}).items()]
+    lines += usage_lines(result.get("usage", {}))
     if scores := result.get("scores"):
         totals = [f"{name.replace('_', ' ')} {score['total']:g}" for name, score in scores.items()]
         lines.append(f"  Totals: {', '.join(totals)}")

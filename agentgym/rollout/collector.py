@@ -8,7 +8,7 @@ from agentgym.agents.agent import Agent
 from agentgym.base.concurrency import gather
 from agentgym.base.seeds import derive_seed
 from agentgym.core.tree import Episode, Tree
-from agentgym.gym.env import Env, make_in_thread
+from agentgym.gym.env import Env
 from agentgym.rollout.contexts import load_context
 from agentgym.rollout.env_info import EnvInfo
 from agentgym.rollout.runner import TaskRunner
@@ -34,12 +34,12 @@ class Collector:
         env: EnvInfo | None = None,
         on_episode: Callable[[Tree], None] | None = None,
     ) -> None:
-        self._make_env = make_env
         self._agent = agent
         self._sampler = sampler
         self._settings = settings
         self._manage_context = load_context(settings)
         self._env = env or EnvInfo()
+        self._new_env = self._env.off_the_loop(make_env)
         self._on_episode = on_episode
         self._trees_at_once = settings.concurrency  # bounded as well as episodes, since each may hold forks
 
@@ -88,6 +88,3 @@ class Collector:
                 self._on_episode(tree_of([episode]))
 
         return tree_of(await self._sampler(TaskRunner(setup, slots, report)))
-
-    async def _new_env(self) -> Env:
-        return await make_in_thread(self._make_env) if self._env.blocking else self._make_env()

@@ -1,13 +1,13 @@
 """Looks an environment over once, so that a run that cannot work stops before a model loads."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from agentgym.agents.roles.finding import check_roles
 from agentgym.base.errors import ForkError
 from agentgym.core.tasks import Tasks
-from agentgym.gym.env import Env, tasks_of
+from agentgym.gym.env import Env, make_in_thread, tasks_of
 from agentgym.gym.mix import Mix
 from agentgym.gym.snapshots import cannot_branch
 from agentgym.gym.wrappers import innermost
@@ -24,6 +24,14 @@ class EnvInfo:
     def name_for(self, task: str) -> str:
         """A tree names its part of a mix here, since the ids of ordinary tasks may hold a slash too."""
         return f"{self.name}/{task.partition('/')[0]}" if self.mixed else self.name
+
+    def off_the_loop(self, make_env: Callable[[], Env]) -> Callable[[], Awaitable[Env]]:
+        """`make_env` as a coroutine function, which makes an environment that blocks in a thread."""
+
+        async def new_env() -> Env:
+            return await make_in_thread(make_env) if self.blocking else make_env()
+
+        return new_env
 
 
 def inspect_env(make_env: Callable[[], Env], sampler_needs: Needs | None = None) -> EnvInfo:

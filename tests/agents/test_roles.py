@@ -175,8 +175,11 @@ def test_a_judge_by_role_is_counted_and_stored_with_an_evaluation(tmp_path, cli)
         assert (
             "models.judge.model was" in cli(*command, "--models", f"judge={server.url}", "--models", "judge.model=n")[2]
         )
-    counts = json.loads((tmp_path / "run" / "models.jsonl").read_text())
-    assert [counts[f"models/judge/{unit}"] for unit in ("calls", "input_tokens", "output_tokens")] == [3, 30, 6]
+    lines = [json.loads(line) for line in (tmp_path / "run" / "models.jsonl").read_text().splitlines()]
+    totals = [
+        sum(line[f"models/judge/{unit}"] for line in lines) for unit in ("calls", "input_tokens", "output_tokens")
+    ]
+    assert totals == [3, 30, 6]
 
 
 def test_a_model_that_every_environment_names_is_loaded_once(tiny_model, monkeypatch):

@@ -83,7 +83,7 @@ FORMAT_1_FIELDS = {
 
 @pytest.mark.parametrize("cls", FORMAT_1_FIELDS)
 def test_a_field_that_format_1_lacks_names_its_own_format(cls):
-    stored_apart = {"reported_usage", "reasoning_fields", "dropped_fields"}
+    stored_apart = {"reported_usage", "reasoning_fields", "dropped_fields", "cached_tokens"}
     for field in dataclasses.fields(cls):
         if field.init and field.name not in {*FORMAT_1_FIELDS[cls].split(), *stored_apart}:
             assert 1 < field.metadata.get("format", 1) <= NEWEST_FORMAT, field.name

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import gymnasium
 import pytest
 
 import agentgym
@@ -86,3 +87,42 @@ def test_an_unchanged_environment_gives_the_same_episodes_and_results(env, agent
         return {(tree.env, tree.task): [(node.text, node.tokens) for node in tree.nodes()] for tree in trees}
 
     assert played("new") == played("old")
+
+
+def test_a_suites_averages_are_taken_again():
+    Path("suite.toml").write_text(
+        'limit = 2\n[envs.a]\nid = "Lookup-v1"\n[envs.b]\nid = "GuessNumber-v1"\n'
+        '[averages]\nboth = { of = ["a", "b"] }\n'
+    )
+    agentgym.evaluate("suite.toml", "oracle", out="old", progress=False)
+    agentgym.regrade("old", out="new", progress=False)
+    assert json.loads(Path("new/summary.json").read_text())["averages"]["both"]["success_rate"] == 1
+
+
+def test_a_mistyped_option_is_not_taken_for_a_missing_file():
+    agentgym.evaluate("Lookup-v1", "oracle", limit=1, out="old", progress=False)
+    with pytest.raises(agentgym.ConfigError, match='Did you mean "hops"') as raised:
+        agentgym.regrade("old", env_options={"hopps": 2})
+    assert "--env" not in str(raised.value)
+
+
+def test_a_training_run_is_regraded_step_by_step_and_its_branches_stay_shared(tiny_model):
+    sampler = {"name": "tree", "trees": 1, "branches": 3}
+    rollout = {"max_turn_tokens": 3, "max_turns": 3}
+    recipe = {"model": str(tiny_model), "env": "GuessNumber-v1", "steps": 1, "tasks_per_step": 2}
+    agentgym.train(recipe | {"sampler": sampler, "rollout": rollout, "eval": {"tasks": 0}}, out="old", progress=False)
+
+    class Paid(gymnasium.Wrapper):
+        def step(self, action):
+            observation, _, *rest, _ = self.env.step(action)
+            return observation, 0.25, *rest, {}
+
+    [step] = agentgym.regrade("old", env=lambda: Paid(agentgym.make("GuessNumber-v1")), out="new", progress=False)
+    assert (step["step"], step["phase"], step["reward"]) == (1, "train", 0.75)
+    assert step["reward_before"] == pytest.approx(json.loads(Path("old/metrics.jsonl").read_text())["reward"])
+    for old, new in zip(agentgym.read_trees("old"), agentgym.read_trees("new"), strict=True):
+        distinct = [len({turn for episode in tree.episodes for turn in episode.turns}) for tree in (old, new)]
+        assert distinct[0] == distinct[1] < 3 * len(old.episodes)
+        assert all(episode.advantages is None for episode in new.episodes)
+    with pytest.raises(agentgym.ConfigError, match="only the trees that regrade wrote"):
+        agentgym.explain("new")

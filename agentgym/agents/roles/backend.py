@@ -25,6 +25,7 @@ NO_TOKENS = Usage(0, 0)
 class Answer(Generic[T]):
     value: T
     usage: Usage = NO_TOKENS
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Backend:
             completion_tokens=usage.output_tokens,
             cut_short=action.stop_reason != "stop",
         )
-        return Answer(reply, usage)
+        return Answer(reply, usage, action.cached_tokens)
 
     async def score(self, rows: Sequence[TokenRow], temperature: float) -> Answer[list[FloatArray]]:
         self._refuse("score tokens")

@@ -59,7 +59,7 @@ class Role:
     async def ask(self, method: str, *arguments: Any) -> Answer[Any]:
         """Call a method of its backend, and count the work."""
         answer: Answer[Any] = await self._call(method, *arguments)
-        self.count(answer.usage)
+        self.count(answer.usage, cached_tokens=answer.cached_tokens)
         return answer
 
     async def _call(self, method: str, *arguments: Any) -> Any:
@@ -88,9 +88,11 @@ class Role:
         """For the policy and its copies, which the trainer makes."""
         self._backend = backend
 
-    def count(self, usage: Usage, calls: int = 1) -> None:
+    def count(self, usage: Usage, calls: int = 1, cached_tokens: int = 0) -> None:
         with self._counting:
             self._counts.update(calls=calls, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
+            if cached_tokens:
+                self._counts["cached_tokens"] += cached_tokens
 
     def take_counts(self) -> dict[str, int]:
         """What it has done since the last call of this."""

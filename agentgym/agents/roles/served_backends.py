@@ -15,6 +15,7 @@ from agentgym.core.batch import FloatArray
 from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Usage
 from agentgym.models.served.endpoint import Endpoint
+from agentgym.models.served.replies import cached_tokens
 from agentgym.models.token_rows import TokenRow
 
 _MOST_ALTERNATIVES = 20  # OpenAI's limit, and vLLM's default one
@@ -44,7 +45,7 @@ class EndpointBackend(Backend):
                     logprobs[begun] = np.logaddexp(logprobs[begun], alternative["logprob"])
         if np.isinf(logprobs).all():
             raise InfrastructureError(f"None of its {_MOST_ALTERNATIVES} likeliest first tokens begins a label.")
-        return Answer(logprobs, _usage(reply))
+        return Answer(logprobs, _usage(reply), cached_tokens(reply.get("usage")))
 
     async def embed(self, texts: Sequence[str]) -> Answer[FloatArray]:
         reply = await self._endpoint.post("/embeddings", {"input": list(texts)})

@@ -25,11 +25,10 @@ from agentgym.evaluation.blame.results import Blame, Blames
 from agentgym.evaluation.blame.stored import Failure, find_failure, last_failures
 from agentgym.evaluation.ledger import name_of
 from agentgym.evaluation.replay.setting import Setting, read_setting
-from agentgym.gym.env import Env, make_in_thread
 from agentgym.gym.factory import EnvFactory
 from agentgym.gym.registry import EnvSource
 from agentgym.rollout.contexts import check_context, load_context
-from agentgym.rollout.env_info import inspect_env
+from agentgym.rollout.env_info import EnvInfo, inspect_env
 from agentgym.rollout.seats import episodes_by_seat
 from agentgym.rollout.settings import RolloutSettings
 from agentgym.rollout.task_setup import TaskSetup
@@ -121,7 +120,7 @@ class _Rerun:
     """One environment of the run, ready to be played again."""
 
     make_env: EnvFactory
-    blocking: bool
+    info: EnvInfo
     settings: RolloutSettings
 
     @classmethod
@@ -131,22 +130,20 @@ class _Rerun:
         settings = RolloutSettings.read({**stored.rollout, "temperature": 1.0, **rollout})
         check_context(settings)
         make_env = stored.factory(env, options)
-        return cls(make_env, inspect_env(make_env, Needs(forks=True)).blocking, settings)
+        return cls(make_env, inspect_env(make_env, Needs(forks=True)), settings)
 
     def examine(self, failure: Failure, loaded: LoadedAgent, samples: int) -> tuple[Blame, Tree]:
         """The result, and a tree whose first episode is the one that failed."""
         settings = self.settings
         tree = failure.tree
         agent = loaded.make(settings.temperature, settings.stop, settings.max_context_tokens)
-        setup = TaskSetup(self._new_env, agent, settings, tree.task, tree.seed, load_context(settings))
+        new_env = self.info.off_the_loop(self.make_env)
+        setup = TaskSetup(new_env, agent, settings, tree.task, tree.seed, load_context(settings))
         branches = Branches(setup, failure.episode)
         replayed, search = loaded.run(branches.search(samples))
         played = [replayed, *(episode for _, episodes in sorted(branches.by_turn.items()) for episode in episodes)]
         episodes = episodes_by_seat(played, setup.learners)
         return results.make_blame(failure, branches, search), replace(tree, episodes=tuple(episodes), step=0)
-
-    async def _new_env(self) -> Env:
-        return await make_in_thread(self.make_env) if self.blocking else self.make_env()
 
 
 def _print(console: Console, *lines: str) -> None:

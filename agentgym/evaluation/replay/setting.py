@@ -27,7 +27,7 @@ class Setting:
         try:
             return env_factory(source, with_tables(source, {**self.options, **changes}))
         except ConfigError as error:
-            if env is not None:
+            if env is not None or "There is no environment" not in str(error):
                 raise
             raise ConfigError(f"{error} If the run's environment came from a file, name that with --env.") from None
 

@@ -33,13 +33,15 @@ class Reply:
     """As `Node.reasoning_fields`."""
     dropped_fields: tuple[str, ...] = ()
     """As `Node.dropped_fields`."""
+    cached_tokens: int = 0
 
 
 def read_reply(body: Any) -> Reply | None:
     """The first choice of a completion, or None if there is no reply in it."""
     match body:
         case {"choices": [dict(choice), *_]}:
-            return _read_choice(choice, _usage(body.get("usage")))
+            reply = _read_choice(choice, _usage(body.get("usage")))
+            return reply and replace(reply, cached_tokens=cached_tokens(body.get("usage")))
     return None
 
 
@@ -148,6 +150,16 @@ def _usage(usage: object) -> Usage | None:
         case {"prompt_tokens": int(read), "total_tokens": int(total)}:
             return Usage(read, max(total - read, 0))
     return None
+
+
+def cached_tokens(usage: object) -> int:
+    """How many of the prompt's tokens the server read from its cache. The second spelling is DeepSeek's."""
+    match usage:
+        case {"prompt_tokens": int(read), "prompt_tokens_details": {"cached_tokens": int(cached)}}:
+            return min(cached, read)
+        case {"prompt_tokens": int(read), "prompt_cache_hit_tokens": int(cached)}:
+            return min(cached, read)
+    return 0
 
 
 def _as_list(value: object) -> list[Any]:
