@@ -83,7 +83,7 @@ def write_failed(run: Path, error: Exception, remedy: str = "make room") -> Infr
 def read_config(path: Path) -> dict[str, Any]:
     file = path / "config.json"
     for command in ("blame", "regrade"):
-        if not os.path.exists(file) and os.path.exists(path / f"{command}.json"):
+        if any(path.glob(f"{command}.json")) and not file.exists():
             raise ConfigError(f"{path} holds only the trees that {command} wrote. Name the run that it was given.")
     try:
         config: dict[str, Any] = json.loads(file.read_text(encoding="utf-8-sig"))
