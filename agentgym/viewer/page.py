@@ -28,6 +28,9 @@ _SCRIPTS = (
     "tree",
     "transcript",
     "reading",
+    "open_tree",
+    "runs",
+    "save",
     "app",
 )
 _FORMAT = 1

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from agentgym.core.messages import Message
 from agentgym.core.tree import Episode, Tree
+from agentgym.viewer.tree_data import shown_call
 
 
 def matching_episodes(tree: Tree, phrase: str) -> list[int]:
@@ -24,8 +25,10 @@ def _searched_messages(episode: Episode) -> Iterator[Message]:
 
 def _matches(message: Message, wanted: str) -> bool:
     kind, colon, name = wanted.partition(":")
+    name = name.strip()
     if colon and kind == "tool":
         return any(call.name.lower() == name for call in message.tool_calls)
     if colon and kind == "error":
         return message.error is not None and message.error.startswith(name)
-    return wanted in message.text.lower() or wanted in (message.reasoning or "").lower()
+    shown = "\n".join(filter(None, [message.warning, message.content, *map(shown_call, message.tool_calls)]))
+    return wanted in shown.lower() or wanted in (message.reasoning or "").lower()

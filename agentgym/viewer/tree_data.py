@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentgym.chat.formats.compact import write_call
-from agentgym.core.messages import Message
+from agentgym.core.messages import Message, ToolCall
 from agentgym.core.tree import Episode, Node, Tree, Turn
 from agentgym.viewer.tokens import TokenDecoder
 
@@ -107,13 +107,17 @@ def _label(action: Node) -> str:
     return (label or action.text)[:_LABEL_CHARS]
 
 
+def shown_call(call: ToolCall) -> str:
+    """A call as the transcript shows it."""
+    return f"{call} cannot be read: {call.error}" if call.error else write_call(call)
+
+
 def _message(message: Message) -> dict[str, Any]:
-    calls = [f"{call} cannot be read: {call.error}" if call.error else write_call(call) for call in message.tool_calls]
     parts = {
         "content": message.content,
         "reasoning": message.reasoning,
         "warning": message.warning,
-        "calls": calls,
+        "calls": list(map(shown_call, message.tool_calls)),
         "error": message.error,
     }
     return {"role": message.role} | {name: part for name, part in parts.items() if part}

@@ -32,6 +32,16 @@ def plain_tree(task, step=1, env="Test-v0", outcomes=(True, False)):
     return Tree(env, str(task), tuple(episodes), step)
 
 
+def talk_tree(lines):
+    """One episode, in which the agent says each line in turn."""
+    root = context = prompt()
+    turns = []
+    for line in lines:
+        turns.append(turn(context, line, "Go on."))
+        context = turns[-1].observation
+    return Tree("Test-v0", "talk", (Episode(root, tuple(turns)),), 1)
+
+
 def odd_tree():
     """Every shape that a sampler makes, in this order: two that share a turn, a branch inside an action, a
     rewritten context, a rolled-back call, a guided episode, and an error before and after the prompt."""

@@ -10,7 +10,7 @@ import pytest
 import agentgym
 from agentgym.core.tree_files import tree_line
 from tests.support.browser import expect, look_again
-from tests.support.viewer_runs import plain_tree, write_run
+from tests.support.viewer_runs import plain_tree, talk_tree, write_run
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +56,16 @@ def test_a_link_to_what_is_absent_opens_nothing_else(show, two_runs):
     expect(page.locator("#transcript")).to_contain_text("Answer 1 to a")
 
 
+def test_a_wide_transcript_says_that_the_link_is_to_what_is_absent(show, two_runs):
+    page = show(two_runs)
+    expect(page.locator(".leaf")).to_have_count(2)
+    page.check("#wide")
+    follow(page, "third", "a", 1)
+    expect(page.locator("#transcript")).to_be_empty()
+    shown = page.locator("#transcript").evaluate("(element) => getComputedStyle(element, '::before').content")
+    assert "which is not here" in shown
+
+
 def test_filters_outlast_a_reload_and_a_change_of_run(show, two_runs):
     page = show(two_runs)
     expect(page.locator("#rows .row")).to_have_count(4)
@@ -66,6 +76,9 @@ def test_filters_outlast_a_reload_and_a_change_of_run(show, two_runs):
     page.select_option("#run", "second")
     expect(page.locator("#transcript")).to_contain_text("Answer 1 to c")
     expect(page.locator("#count")).to_contain_text("1 of 2 episodes")
+    page.fill("#task", "c")
+    page.select_option("#run", "first")
+    expect(page.locator("#tree")).to_contain_text("No episode of this run matches")
 
 
 def test_a_saved_page_opens_where_it_was_saved_and_agrees_on_links(show, tmp_path):
@@ -102,6 +115,29 @@ def test_the_keyboard_chooses_a_point_of_a_curve(show, two_runs):
     for key, step in [("Home", 1), ("ArrowRight", 2), ("ArrowLeft", 1)]:
         page.locator("figure svg").press(key)
         expect(page.locator("#tree-title")).to_contain_text(f"step {step}")
+
+
+def test_the_keyboard_goes_on_from_a_step_that_the_curve_lacks(show, tmp_path):
+    metrics = [{"step": step, "eval/success_rate": 0.5} for step in (0, 4, 8)]
+    page = show(write_run(tmp_path / "run", [plain_tree("a")], metrics))
+    expect(page.locator(".leaf")).to_have_count(2)
+    for key, step in [("ArrowRight", "8"), ("ArrowLeft", "4")]:
+        page.fill("#step", "5")
+        page.locator("figure svg").press(key)
+        expect(page.locator("#step")).to_have_value(step)
+
+
+def test_the_tree_leaves_the_shortcut_for_forward_to_the_browser(show, two_runs):
+    page = show(two_runs)
+    expect(page.locator(".box.reading")).to_have_text("prompt")
+    page.press("#tree", "Alt+ArrowRight")
+    expect(page.locator(".box.reading")).to_have_text("prompt")
+
+
+def test_a_tree_of_five_turns_shows_what_tells_its_calls_apart(show, tmp_path):
+    calls = [f"lookup({name})" for name in ("Ada", "Bob", "Cleo", "Dan", "Eve")]
+    page = show(write_run(tmp_path / "run", [talk_tree(calls)]))
+    expect(page.locator(".box text")).to_have_text(["prompt", *calls])
 
 
 def test_results_are_grouped_by_environment(show, tmp_path):

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import agentgym
-from tests.support.browser import expect
-from tests.support.viewer_runs import plain_tree, write_run
+from tests.support.browser import expect, look_again
+from tests.support.viewer_runs import plain_tree, talk_tree, write_run
 
 pytestmark = pytest.mark.slow
 
@@ -34,12 +34,36 @@ def doors(request, show, tmp_path):
 
 
 def test_transcripts_are_searched_by_phrase_tool_and_kind_of_error(doors):
-    for phrase, task in [("is home", 0), ("error:unknown_tool", 1), ("tool:knock", 0), ("done.", 2), ("error:", 1)]:
+    for phrase, task in [("is home", 0), ("error:unknown_tool", 1), ("tool: knock", 0), ("done.", 2), ("error:", 1)]:
         doors.fill("#phrase", phrase)
         expect(doors.locator("#tree-title")).to_contain_text(f"task {task}")
         expect(doors.locator("#rows .row")).to_have_count(2)
     doors.fill("#phrase", "tool:kno")
     expect(doors.locator("#count")).to_have_text("0 of 6 episodes")
+
+
+@pytest.mark.parametrize("opened", ["run", "saved.html"])
+def test_a_call_is_found_as_the_transcript_shows_it(show, tmp_path, opened):
+    def agent(messages, tools):
+        return agentgym.ToolCall("knock", {"at": messages[-1].content[:4], "loudly": True})
+
+    agentgym.evaluate(door, agent, out=tmp_path / "run", progress=False)
+    agentgym.view(tmp_path / "run", save=tmp_path / "saved.html")
+    page = show(tmp_path / opened)
+    page.fill("#task", "1")
+    expect(page.locator("#tree-title")).to_contain_text("task 1")
+    call = page.locator(".assistant .text").first.inner_text()
+    page.click("#clear")
+    page.fill("#phrase", call)
+    expect(page.locator("#count")).to_contain_text("1 of 3 episodes")
+
+
+def test_a_search_opens_the_turn_that_matches(show, tmp_path):
+    page = show(write_run(tmp_path / "run", [talk_tree([f"Line {number}." for number in range(1, 41)])]))
+    expect(page.locator(".leaf")).to_have_count(1)
+    page.fill("#phrase", "line 30.")
+    expect(page.locator("#transcript .reading")).to_contain_text("Line 30.")
+    expect(page.locator("#transcript .reading")).to_be_in_viewport()
 
 
 def test_a_finding_leads_to_its_episode(doors):
@@ -49,6 +73,8 @@ def test_a_finding_leads_to_its_episode(doors):
     expect(finding).to_contain_text("10 of 22 replies")
     finding.locator("button").first.click()
     expect(doors.locator("#tree-title")).to_contain_text("task 1")
+    doors.click("#explain")
+    expect(doors.locator("#findings")).to_be_empty()
 
 
 def test_a_pinned_transcript_stays_beside_the_same_task_of_another_run(show, tmp_path):
@@ -62,6 +88,14 @@ def test_a_pinned_transcript_stays_beside_the_same_task_of_another_run(show, tmp
     expect(page.locator("#verdict")).to_contain_text("success")
     expect(page.locator("#pinned")).to_contain_text(re.compile("first.*failure.*Answer 0 to a", re.S))
     assert page.locator("#pinned").bounding_box()["y"] == page.locator("#path").bounding_box()["y"]
+
+
+def test_pinning_lists_that_task_alone(show, tmp_path):
+    others = [plain_tree("10", 1), plain_tree("1", 1, "Other-v0")]
+    page = show(write_run(tmp_path / "run", [plain_tree("1", 2), plain_tree("1", 1), *others]))
+    expect(page.locator("#tree-title")).to_contain_text("step 2")
+    page.click("#pin")
+    expect(page.locator("#count")).to_contain_text("4 of 8 episodes")
 
 
 def test_the_curve_of_blame_opens_the_turn_that_lost(show, tmp_path):
@@ -90,6 +124,39 @@ def test_seeds_become_a_mean_with_a_band(show, tmp_path):
     expect(page.locator("#tip")).to_contain_text(re.compile(r"a, mean of 2 seeds\s+0\.5"))
 
 
+def test_smoothing_keeps_the_mean_inside_its_band(show, tmp_path):
+    for seed in (0, 1):
+        metrics = [{"step": step, "reward": seed + 10.0 * (step == 3)} for step in (1, 2, 3)]
+        write_run(tmp_path / f"seed-{seed}", [], metrics, {"recipe": {"seed": seed}})
+    page = show(tmp_path)
+    page.check("#group-seeds")
+    page.fill("#smoothing", "0.9")
+    expect(page.locator(".curve.faint")).to_have_count(1)
+    is_inside = """(band) => [...document.querySelectorAll("figure circle")].map((dot) =>
+        band.isPointInFill(new DOMPoint(dot.cx.baseVal.value - 1, dot.cy.baseVal.value)))"""
+    assert page.locator(".band").evaluate(is_inside)[1:] == [True, True]
+
+
+def test_a_curve_has_at_least_two_levels_to_read_it_by(show, tmp_path):
+    page = show(write_run(tmp_path / "run", [], [{"step": 1, "reward": 0.15}, {"step": 2, "reward": 0.88}]))
+    expect(page.locator(".curve")).to_have_count(1)
+    assert page.locator("figure .grid").count() >= 2
+
+
+def test_progress_does_not_disturb_the_choice_of_runs(show, tmp_path):
+    run = write_run(tmp_path / "run", [plain_tree("a")])
+    (run / "progress.json").write_text('{"total": 3}')
+    (run / "episodes.jsonl").write_text("{}\n")
+    page = show(run)
+    page.focus("#runs input")
+    option = page.locator("#run option").element_handle()
+    (run / "episodes.jsonl").write_text("{}\n{}\n")
+    look_again(page)
+    expect(page.locator("#runs")).to_contain_text("2 of 3 episodes")
+    expect(page.locator("#runs input")).to_be_focused()
+    assert option.evaluate("(option) => option.isConnected")  # or an open menu would close
+
+
 def test_an_unfinished_evaluation_shows_its_progress(show, tmp_path):
     is_broken = True
 
@@ -112,6 +179,9 @@ def test_an_unfinished_evaluation_shows_its_progress(show, tmp_path):
 def test_a_notebook_shows_the_page_in_a_frame(show, tmp_path):
     with agentgym.view(write_run(tmp_path / "run", [plain_tree("a")]), wait=False, browser=False) as viewer:
         (tmp_path / "notebook.html").write_text(viewer._repr_html_(), encoding="utf-8")
-    frame = show(tmp_path / "notebook.html").frame_locator("iframe")
+    page = show(tmp_path / "notebook.html")
+    page.set_viewport_size({"width": 1000, "height": 900})
+    frame = page.frame_locator("iframe")
     frame.locator(".leaf").last.click()
     expect(frame.locator("#transcript")).to_contain_text("Answer 1 to a")
+    expect(frame.locator("#transcript")).to_be_in_viewport(ratio=0.7)

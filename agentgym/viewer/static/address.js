@@ -19,10 +19,3 @@ function writeAddress(run, episode) {
   if (location.protocol === "about:") return; // in a notebook, the page has no address of its own
   history.replaceState(null, "", `#${addressOf(run, episode)}`);
 }
-
-// An address is percent-encoded, so it cannot end the attribute that holds it.
-async function startingAt(address, savedPage) {
-  const text = await savedPage.text();
-  const marked = text.replace("<title>", () => `<meta id="start" content="${address}">\n<title>`);
-  return new Blob([marked], { type: "text/html" });
-}

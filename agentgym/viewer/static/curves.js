@@ -53,7 +53,7 @@ function groupSeeds(lines) {
   const groups = Map.groupBy(lines, ({ run }) => ($("group-seeds").checked && run.experiment) || run);
   return [...groups.values()].map((group) => {
     const runs = group.map((line) => line.run);
-    if (group.length === 1) return { ...group[0], runs, label: runs[0].name, band: [] };
+    if (group.length === 1) return { ...group[0], runs, label: runs[0].name, edges: [] };
     const byStep = [...Map.groupBy(group.flatMap((line) => line.points), ([step]) => step).values()];
     const shared = byStep.filter((points) => points.length === group.length);
     const edge = (side) => shared.map((points) => [points[0][0], extent(points, 1)[side]]);
@@ -62,7 +62,7 @@ function groupSeeds(lines) {
       runs,
       label: `${runs[0].name}, mean of ${runs.length} seeds`,
       points: shared.map((points) => [points[0][0], mean(points.map(([, value]) => value))]),
-      band: [...edge(0), ...edge(1).reverse()],
+      edges: [edge(0), edge(1)],
     };
   });
 }
@@ -74,7 +74,7 @@ function drawChart(plot, name, lines, pickStep) {
   const points = lines.flatMap((line) => line.points);
   if (!points.length) return;
   let [first, last] = extent(points, 0),
-    [low, high] = extent([...points, ...lines.flatMap((line) => line.band)], 1);
+    [low, high] = extent([...points, ...lines.flatMap((line) => line.edges.flat())], 1);
   if (first === last) [first, last] = [Math.max(0, first - 1), last + 1];
   if (name.includes("success_rate") && low >= 0 && high <= 1) [low, high] = [0, 1];
   else {
@@ -85,23 +85,25 @@ function drawChart(plot, name, lines, pickStep) {
   const y = (value) => height - bottom - ((value - low) / (high - low)) * (height - top - bottom);
   const path = (line) => `M${line.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}`;
   const weight = +$("smoothing").value;
+  const levels = ticks(low, high, 4).length > 1 ? ticks(low, high, 4) : ticks(low, high, 7); // one gives no scale
   const cursor = svg("line", { class: "cursor", y1: top, y2: height - bottom, visibility: "hidden" });
   put(
     plot,
-    ticks(low, high, 4).map((value) => [
+    levels.map((value) => [
       svg("line", { class: "grid", x1: left, x2: width - right, y1: y(value), y2: y(value) }),
       svg("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, tickLabel(value)),
     ]),
     ticks(first, last, 5, 1).map((step) =>
       svg("text", { x: x(step), y: height - 3, "text-anchor": "middle" }, tickLabel(step)),
     ),
-    lines.map(({ run, points, band }) => {
+    lines.map(({ run, points, edges }) => {
       if (!points.length) return null;
       const stroke = runColour(run),
         shown = smoothed(points, weight);
+      const [lowest, highest] = edges.map((edge) => smoothed(edge, weight));
       const dashes = RUN_DASHES[Math.floor(run.place / RUN_COLOURS.length) % RUN_DASHES.length];
       return [
-        band.length > 0 && svg("path", { class: "band", d: path(band), fill: stroke }),
+        lowest && svg("path", { class: "band", d: path([...lowest, ...highest.reverse()]), fill: stroke }),
         weight > 0 && svg("path", { class: "curve faint", d: path(points), stroke }),
         svg("path", { class: "curve", d: path(shown), stroke, "stroke-dasharray": dashes }),
         shown.length <= 20 && shown.map(([s, v]) => svg("circle", { cx: x(s), cy: y(v), r: 2.5, fill: stroke })),
@@ -138,10 +140,12 @@ function drawChart(plot, name, lines, pickStep) {
   plot.onkeydown = (event) => {
     const steps = [...new Set(points.map((point) => point[0]))].sort((a, b) => a - b);
     const move = { ArrowRight: 1, ArrowLeft: -1, Home: -Infinity, End: Infinity }[event.key];
-    if (!move) return;
+    if (!move || isShortcut(event)) return;
     event.preventDefault();
-    const listedStep = $("step").value === "" ? -1 : steps.indexOf(+$("step").value);
-    const step = steps[clamp(listedStep + move, 0, steps.length - 1)];
+    const listedStep = $("step").value === "" ? -1 : +$("step").value;
+    const ahead = move > 0 ? steps : steps.toReversed();
+    const next = ahead.find((step) => Math.sign(step - listedStep) === Math.sign(move));
+    const step = Number.isFinite(move) && next !== undefined ? next : ahead.at(-1);
     showCursor(step);
     pick(step);
   };

@@ -24,6 +24,15 @@ function put(element, ...children) {
   fill(element, {}, children);
 }
 
+// A line that may be cut short is given whole on hovering.
+function putLine(element, text) {
+  put(element, text);
+  element.title = text;
+}
+
+// Alt with an arrow is the browser's Back or Forward, as Command with one is on a Mac.
+const isShortcut = (event) => event.altKey || event.metaKey;
+
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => (values.length ? sum(values) / values.length : null);
 const largest = (values, least = -Infinity) => values.reduce((most, value) => Math.max(most, value), least);

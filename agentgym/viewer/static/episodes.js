@@ -17,6 +17,13 @@ const COLUMNS = {
 // Names an episode in a way that outlasts a reload, or a run that rewrites its files.
 const keyOf = ({ tree, index }) => JSON.stringify([tree.step, tree.phase, tree.env, tree.task, tree.repeat, index]);
 
+// A name in quotes is one task. Without them, it is any part of a name.
+function taskMatcher(text) {
+  const exact = text.match(/^"(.*)"$/)?.[1];
+  const part = text.toLowerCase();
+  return exact === undefined ? (task) => task.toLowerCase().includes(part) : (task) => task === exact;
+}
+
 class EpisodeList {
   all = [];
   shown = [];
@@ -71,6 +78,10 @@ class EpisodeList {
     const key = keyOf(topmost),
       place = this.shown.findIndex((row) => row.tree.task === topmost.tree.task && keyOf(row) === key);
     if (place >= 0) $("list").scrollTop = place * ROW_HEIGHT + (scrolled % ROW_HEIGHT);
+  }
+
+  rowWithKey(key) {
+    return this.all.find((row) => keyOf(row) === key);
   }
 
   offer(id, anything, valuesOf) {
@@ -130,8 +141,8 @@ class EpisodeList {
   filter() {
     const [env, outcome, error, phase, step, task, phrase] = FILTERS.map((id) => $(id).value);
     const found = this.feed ? search.foundIn(this.feed) : [];
-    const { column, sign } = this.order,
-      part = task.trim().toLowerCase();
+    const { column, sign } = this.order;
+    const isWantedTask = taskMatcher(task.trim());
     this.shown = this.all
       .filter(
         (row) =>
@@ -141,7 +152,7 @@ class EpisodeList {
           (!phase || row.tree.phase === phase) &&
           (!step || row.tree.step === +step) &&
           (!phrase || found[row.tree.place]?.includes(row.index)) &&
-          (!part || row.tree.task.toLowerCase().includes(part)),
+          isWantedTask(row.tree.task),
       )
       .sort((a, b) => sign * COLUMNS[column](a, b));
     $("clear").hidden = !FILTERS.some((id) => $(id).value);
@@ -156,7 +167,7 @@ class EpisodeList {
         ),
       ),
     );
-    put($("count"), ($("count").title = this.describe()));
+    putLine($("count"), this.describe());
     this.drawRows();
   }
 

@@ -1,20 +1,28 @@
 // The episodes of the listed run whose transcript has the phrase. A large run is searched in parts.
 
-// The same rules as the server's, for a saved page.
-function matchingEpisodes(tree, phrase) {
+// The same rules as the server's.
+function messageMatches(message, phrase) {
   const wanted = phrase.trim().toLowerCase();
-  function matches(message) {
-    if (wanted.startsWith("tool:"))
-      return message.calls?.some((call) => call.toLowerCase().startsWith(`${wanted.slice("tool:".length)}(`));
-    if (wanted.startsWith("error:")) return message.error?.startsWith(wanted.slice("error:".length));
-    return [messageText(message), message.reasoning ?? ""].some((text) => text.toLowerCase().includes(wanted));
-  }
-  return tree.episodes.flatMap((episode, index) => {
-    const nodes = episode.turns.flatMap((turn) => [tree.turns[turn].action, tree.turns[turn].observation]);
-    const opening = tree.nodes[episode.prompt]?.messages.slice(-1) ?? [];
-    return [...opening, ...nodes.flatMap((node) => tree.nodes[node]?.messages ?? [])].some(matches) ? [index] : [];
-  });
+  const [, kind, name] = wanted.match(/^(tool|error):\s*(.*)$/) ?? [];
+  if (kind === "tool") return message.calls?.some((call) => call.toLowerCase().startsWith(`${name}(`));
+  if (kind === "error") return message.error?.startsWith(name);
+  return [messageText(message), message.reasoning ?? ""].some((text) => text.toLowerCase().includes(wanted));
 }
+
+// The prompt is turn 0. Null if there is no phrase, or no turn has it.
+function firstMatchingTurn(tree, index, phrase) {
+  if (!phrase) return null;
+  const messagesOf = (node) => tree.nodes[node]?.messages ?? [];
+  const messagesOfTurn = ({ action, observation }) => [...messagesOf(action), ...messagesOf(observation)];
+  const { prompt, turns } = tree.episodes[index];
+  const byTurn = [messagesOf(prompt).slice(-1), ...turns.map((turn) => messagesOfTurn(tree.turns[turn]))];
+  const turn = byTurn.findIndex((messages) => messages.some((message) => messageMatches(message, phrase)));
+  return turn < 0 ? null : turn;
+}
+
+// A saved page has no server to search for it.
+const matchingEpisodes = (tree, phrase) =>
+  [...tree.episodes.keys()].filter((index) => firstMatchingTurn(tree, index, phrase) !== null);
 
 class Search {
   asked = "";

@@ -125,7 +125,9 @@ function turnBlock(layout, box, episode) {
     reply = tree.nodes[turn.observation];
   const credit = box.draft ? null : episode.advantages?.[box.depth - 1],
     advantage = turnAdvantage(credit);
-  const why = turn.summary ? "The agent was asked for notes. It saw this:" : "The context was rewritten. The agent saw this instead:";
+  const why = turn.summary
+    ? "The agent was asked for notes. It saw this:"
+    : "The context was rewritten. The agent saw this instead:";
   const rewritten = box.rewritten && folded(`↻ ${why}`);
   const seenInstead = () => contextOf(tree, action).map((node) => nodeBlocks(node, episode));
   // A long episode that rewrites at every turn would otherwise build each context before any is looked at.
@@ -184,6 +186,7 @@ function drawTranscript(layout, tip, index) {
     $("verdict"),
     whole ? html("span", { class: outcome }, verdictOf(episode)) : html("span", { class: "muted" }, "draft"),
   );
+  $("verdict").title = $("verdict").textContent;
   put(
     $("transcript"),
     whole &&
@@ -204,7 +207,7 @@ function drawTranscript(layout, tip, index) {
         episode.retries > 0 && fact("retries", episode.retries),
         episode.guided && html("span", {}, "played with guidance that its prompt omits"),
         episode.replayed &&
-          html("span", {}, `replayed from the memory${episode.replayed === "baseline" ? ", only to compare with" : ""}`),
+          html("span", {}, "replayed from the memory", episode.replayed === "baseline" && ", only to compare with"),
       ),
   );
   put(

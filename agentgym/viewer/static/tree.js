@@ -1,7 +1,7 @@
 // Draws a laid-out tree, from the prompt on the left to each episode's outcome on the right.
 
 const TREE = { margin: 12, top: 2, numbers: 24, root: 58, leaf: 72, box: 22, character: 6.65 };
-const COLUMN = { least: 60, most: 230, scrolled: 150 };
+const COLUMN = { least: 60, readable: 100, scrolled: 150, most: 230, padding: 30 };
 
 function advantageColour(value, scale, neutral = "--neutral") {
   if (value === null) return neutral === "--neutral" ? "var(--panel)" : `var(${neutral})`;
@@ -37,13 +37,21 @@ function boxTip({ tree, credited }, box) {
   ];
 }
 
+// The tree fits its panel if the labels can still be read then. Otherwise it scrolls sideways.
+function columnWidth(boxes, fitted) {
+  const longest = largest(boxes.map((box) => (box.turn ? boxLabel(box).length : 0)));
+  const needed = Math.max(COLUMN.least, longest * TREE.character + COLUMN.padding);
+  const isReadable = fitted >= Math.min(needed, COLUMN.readable);
+  return isReadable ? Math.min(fitted, COLUMN.most) : Math.min(needed, COLUMN.scrolled);
+}
+
 function drawTree(layout, tip, chosenEpisode, pick) {
   const { tree, boxes, leaves, scale } = layout,
     panel = $("tree");
   const on = new Set(pathTo(tip)),
     start = TREE.margin + TREE.root;
   const fitted = (panel.clientWidth - start - TREE.leaf - TREE.margin - 18) / (layout.depth || 1);
-  const column = fitted < COLUMN.least ? COLUMN.scrolled : Math.min(fitted, COLUMN.most);
+  const column = columnWidth(boxes, fitted);
   const gap = clamp(column * 0.16, 12, 28),
     pitch = clamp((panel.clientHeight - TREE.numbers - TREE.top - 8) / layout.rows, 27, 42);
   const left = (box) => (box.turn ? start + (box.depth - 1) * column + gap + box.indent * (column - gap) : TREE.margin);

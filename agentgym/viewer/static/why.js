@@ -1,10 +1,10 @@
 // What `agentgym explain` finds in a run, and the curve that `agentgym blame` stored with a tree.
 
 function drawFindings({ findings, causes, problem }, openExample) {
-  const link = (example) =>
-    html("button", { class: "link", onclick: () => openExample(example) }, `task ${example.task} #${example.sample}`);
+  const nameOf = ({ step, task, sample }) => `${step ? `step ${step}, ` : ""}task ${task}, sample ${sample}`;
+  const link = (example) => html("button", { class: "link", onclick: () => openExample(example) }, nameOf(example));
   const entry = ({ code, detail, remedy, examples }) =>
-    html("p", {}, html("b", {}, code), ` ${detail} ${remedy}`, examples.map((example) => [" ", link(example)]));
+    html("p", {}, html("b", {}, code), ` ${detail} ${remedy}`, examples.map(link));
   const counts = Object.entries(causes).map(([cause, count]) => `${cause} (${count})`);
   put(
     $("findings"),
@@ -35,15 +35,17 @@ function drawBlame(blame, openTurn) {
     svg("line", { class: "grid", x1: left, x2: width, y1: y(chance), y2: y(chance) }),
     svg("text", { x: left - 6, y: y(chance) + 4, "text-anchor": "end" }, `${100 * chance}%`),
   ];
-  const number = (turn) => svg("text", { x: x(turn), y: height - 3, "text-anchor": "middle" }, turn);
-  const verdict = blame.turn ? `Lost at turn ${blame.turn}. This can win: ${blame.winning_action}` : "No turn stands out.";
+  const turnNumber = (turn) => svg("text", { x: x(turn), y: height - 3, "text-anchor": "middle" }, turn);
+  const verdict = blame.turn
+    ? `Lost at turn ${blame.turn}. This can win: ${blame.winning_action}`
+    : "No turn stands out.";
   put(
     $("blame"),
     html(
       "figure",
       {},
       html("figcaption", {}, "Chance of success from before each turn, with its 95% interval"),
-      svg("svg", {}, [0, 0.5, 1].map(level), ticks(1, blame.values.length, 10, 1).map(number), tried.map(point)),
+      svg("svg", {}, [0, 0.5, 1].map(level), ticks(1, blame.values.length, 10, 1).map(turnNumber), tried.map(point)),
     ),
     html("b", {}, shorten(verdict, 200)),
   );
