@@ -7,6 +7,7 @@ from agentgym import envs as _built_in_envs  # noqa: F401  (registers them)
 from agentgym import rewards as rewards
 from agentgym.base.errors import AgentGymError, ConfigError, ForkError, InfrastructureError
 from agentgym.chat.tool_format import ToolFormat
+from agentgym.core.images.image import Image
 from agentgym.core.messages import Message, ToolCall
 from agentgym.core.tasks import Task, load_tasks
 from agentgym.core.tree import Episode, Tree
@@ -53,6 +54,7 @@ __all__ = [
     "Env",
     "Episode",
     "ForkError",
+    "Image",
     "InfrastructureError",
     "Judge",
     "McpEnv",

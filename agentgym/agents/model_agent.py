@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from agentgym.core.completion import Completion
+from agentgym.core.images.tokens import model_inputs
 from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Node
 from agentgym.gym.env import Env
@@ -33,7 +34,7 @@ class ModelAgent:
 
     async def _generate(self, context: Node, begun: Sequence[int], seed: int, max_tokens: int) -> Completion:
         request = Request(
-            tokens=[*context.context(), *begun],
+            tokens=[*model_inputs(context), *begun],
             max_tokens=max_tokens,
             seed=seed,
             temperature=self.temperature,

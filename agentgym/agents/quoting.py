@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from agentgym.core.messages import Message
+from agentgym.core.messages import Message, needs_eyes
 
 
 def quoted(tag: str, text: object) -> str:
@@ -15,4 +15,9 @@ def quoted(tag: str, text: object) -> str:
 
 def quoted_messages(tag: str, messages: Sequence[Message]) -> str:
     """Messages between tags, each quoted under its role. Calls are written out, and reasoning is left out."""
-    return "\n".join([f"<{tag}>", *(quoted(message.role, message.text) for message in messages), f"</{tag}>"])
+    return "\n".join([f"<{tag}>", *(quoted(message.role, _in_words(message)) for message in messages), f"</{tag}>"])
+
+
+def _in_words(message: Message) -> str:
+    notes = ["[a picture, which is not shown here]"] * len(message.images) if needs_eyes(message) else []
+    return "\n".join([*notes, message.text])

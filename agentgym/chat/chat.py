@@ -6,11 +6,12 @@ encoded again and a template that would rewrite earlier turns gets no chance to.
 """
 
 import bisect
+import contextlib
+import functools
 import itertools
 import json
-import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,22 @@ from agentgym.chat.calls_in_template import render_exchange, reply_endings, take
 from agentgym.chat.choosing import choose_format, warn_of_unread_tools
 from agentgym.chat.formats import COMPACT, attempts_a_call
 from agentgym.chat.formats.compact import describe_tools, write_example_call
+from agentgym.chat.images.entries import forms, with_places
+from agentgym.chat.images.processor import ImageProcessor, NoVision, images_in
 from agentgym.chat.saving import save_tokenizer, training_record
+from agentgym.chat.spans import difference, tokens_of, tokens_within, without
 from agentgym.chat.template import MARK, Template
 from agentgym.chat.tool_format import read_or_report
 from agentgym.chat.values import parameter_schemas
 from agentgym.core.completion import Completion
+from agentgym.core.images.tokens import own_inputs
 from agentgym.core.messages import (
     Message,
     Schema,
     ToolCall,
     join_user_entries,
     native_entry,
+    needs_eyes,
     text_entry,
     with_system_text,
 )
@@ -49,7 +55,9 @@ class Chat:
         tool_format: str = "auto",
         stop_ids: Iterable[int | None] = (),
         template_options: Mapping[str, Any] | None = None,
+        images: ImageProcessor | NoVision | None = None,
     ) -> None:
+        self.images = images or NoVision()
         trained_options = training_record(tokenizer).get("template_options", {})
         template = Template(tokenizer, {**trained_options, **(template_options or {})})
         choice = choose_format(template, tool_format)
@@ -68,9 +76,14 @@ class Chat:
         """Save the tokenizer, with a template that gives these prompts to whoever loads the model."""
         save_tokenizer(self.template, self.tool_format, folder)
 
+    def check_sees_images(self) -> None:
+        if isinstance(self.images, NoVision):
+            raise self.images.refusal(self.template.tokenizer.name_or_path)
+
     def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Node:
         """The root of a tree: everything before the model's first token."""
-        shown = list(messages)
+        seen = self._as_seen(messages)
+        shown = list(map(with_places, seen))
         if tools and self._unread_tools:
             warn_of_unread_tools(self.template)
         if tools and not self._native:
@@ -80,11 +93,15 @@ class Chat:
             shown[:count] = [Message("user", "\n\n".join(message.text for message in shown[:count]))]
         conversation = self._conversation(shown, tools)
         listed = tools if self._native else ()
-        text = self.template.try_render(conversation, listed)
-        if text is None:
-            text = self.template.render(conversation, list(map(_for_strict_templates, listed)))
-        tokens, _, text = self.template.encode(text)
-        return Node(None, "prompt", tuple(messages), text, tuple(tokens), tools=tuple(tools))
+
+        def render(entries: list[dict[str, Any]]) -> str:
+            text = self.template.try_render(entries, listed)
+            return self.template.render(entries, list(map(_for_strict_templates, listed))) if text is None else text
+
+        text, pictures = self._with_pictures(render, conversation, seen)
+        tokens, spans, text = self.template.encode(text)
+        filled = self._filled(tokens, tokens_of(pictures, spans))
+        return Node(None, "prompt", tuple(messages), text, tuple(tokens), tools=tuple(tools), image_spans=filled)
 
     def action(self, context: Node, completion: Completion, tools: Sequence[Schema], stop: Sequence[str] = ()) -> Node:
         """The sampled tokens as they are, with the message that they spell."""
@@ -158,7 +175,8 @@ class Chat:
         shared = next((count for count, (ours, theirs) in enumerate(pairs) if ours != theirs), len(ending))
         cut = len(prompt.tokens) - shared
         added, _, _ = self.template.encode(self.template.escape(f"\n\n{note}"))
-        return [*prompt.tokens[:cut], *added, *prompt.tokens[cut:]]
+        inputs = own_inputs(prompt)
+        return [*inputs[:cut], *added, *inputs[cut:]]
 
     def call_start(self, action: Node) -> int:
         """How many of an action's tokens come before its first call. 0 if that cannot be told."""
@@ -176,7 +194,8 @@ class Chat:
 
     def observation(self, action: Node, messages: Sequence[Message]) -> Node:
         """Everything between a reply and the next one, with the tokens of bodies and warnings located."""
-        text = self._bridge(action, messages)
+        seen = self._as_seen(messages)
+        text, pictures = self._bridge(action, seen)
         tokens, spans, plain = self.template.encode(text)
         # Encoded first and dropped after: some tokenizers treat the start of a text differently.
         written = self._already_written(self._ending(action.tokens), text)
@@ -184,9 +203,43 @@ class Chat:
         tokens = tokens[skip:]
         spans = spans[skip:]
         plain = plain.removeprefix(written)
-        body = self._locate("content", action, messages, text, spans)
-        warning = self._locate("warning", action, messages, text, spans)
-        return Node(action, "observation", tuple(messages), plain, tuple(tokens), body=body, warning=warning)
+        of_pictures = tokens_of(pictures, spans)
+        return Node(
+            action,
+            "observation",
+            tuple(messages),
+            plain,
+            tuple(tokens),
+            body=without(self._locate("content", action, seen, text, spans), of_pictures),
+            warning=self._locate("warning", action, seen, text, spans),
+            image_spans=self._filled(tokens, of_pictures),
+        )
+
+    def _as_seen(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """A model that cannot see reads the words that stand for each picture, and is refused if there are none."""
+        if isinstance(self.images, ImageProcessor) or not images_in(messages):
+            return messages
+        if any(map(needs_eyes, messages)):
+            self.check_sees_images()
+        return [replace(message, images=()) for message in messages]
+
+    def _with_pictures(
+        self, render: Callable[[list[dict[str, Any]]], str], entries: list[dict[str, Any]], messages: Sequence[Message]
+    ) -> tuple[str, list[Span]]:
+        """The rendered entries with the messages' pictures written out, and the characters that each takes."""
+        count = len(images_in(messages))
+        if not count:
+            return render(entries), []
+        assert isinstance(self.images, ImageProcessor)
+        for form in forms(entries, self.images.marked):
+            with contextlib.suppress(ConfigError):
+                if (text := render(form)).count(self.images.mark) == count:
+                    return self.images.expand(text, messages)
+        raise ConfigError("The model's chat template does not show pictures. Give its own as model.chat_template.")
+
+    def _filled(self, tokens: Sequence[int], of_pictures: Sequence[Span]) -> tuple[Span, ...]:
+        images = self.images
+        return tuple(images.filled(tokens, span) for span in of_pictures) if isinstance(images, ImageProcessor) else ()
 
     def _already_written(self, sampled: str, bridge: str) -> str:
         """The start of a bridge for which a reply's stop token stands, as `<|return|>` does for gpt-oss's `<|end|>`."""
@@ -204,23 +257,27 @@ class Chat:
         self, part: str, action: Node, messages: Sequence[Message], text: str, spans: Sequence[Span]
     ) -> tuple[Span, ...]:
         """The tokens of one field of each message, found by seeing what changes in `text` when it is replaced."""
-        placeholder: dict[str, Any] = {part: _PLACEHOLDER}
+        placeholder: dict[str, Any] = {part: _PLACEHOLDER} | ({"images": ()} if part == "content" else {})
         found: list[Span] = []
         for index, message in enumerate(messages):
             if getattr(message, part) and message.role != "assistant":
                 changed = list(messages)
                 changed[index] = replace(message, **placeholder)
-                characters = _difference(text, self._bridge(action, changed))
-                found += _tokens_within(spans, characters)
+                characters = difference(text, self._bridge(action, changed)[0])
+                found += tokens_within(spans, characters)
         return tuple(found)
 
     def _ending(self, tokens: Sequence[int]) -> str:
         """The stop token that closes a reply, if it has one."""
         return self.template.decode(tokens[-1:]).strip() if tokens and tokens[-1] in self.stop_ids else ""
 
-    def _bridge(self, action: Node, messages: Sequence[Message]) -> str:
-        """What the template writes after the last token of a reply's content, from its end of turn on."""
-        conversation = self._conversation([Message("user", "a"), Message("assistant", MARK), *messages], ())
+    def _bridge(self, action: Node, messages: Sequence[Message]) -> tuple[str, list[Span]]:
+        """What the template writes after the last token of a reply's content, and where the pictures are in that."""
+        shown = [Message("user", "a"), Message("assistant", MARK), *map(with_places, messages)]
+        render = functools.partial(self._render_bridge, action, messages)
+        return self._with_pictures(render, self._conversation(shown, ()), messages)
+
+    def _render_bridge(self, action: Node, messages: Sequence[Message], conversation: list[dict[str, Any]]) -> str:
         if not (self._native and messages and messages[0].role == "tool"):
             return self.template.render(conversation).partition(MARK)[2]
         calls = _answered_calls(action, messages)
@@ -281,17 +338,3 @@ def _cut_at_stop(text: str, stop: Sequence[str]) -> str:
         return text
     start, string = min(found)
     return text[: start + len(string)] if string.startswith(("</", ")", "}")) else text[:start]
-
-
-def _difference(text: str, other: str) -> Span:
-    """The one stretch of `text` that `other` has something else in place of."""
-    start = len(os.path.commonprefix([text, other]))
-    common_end = os.path.commonprefix([text[start:][::-1], other[start:][::-1]])
-    return start, len(text) - len(common_end)
-
-
-def _tokens_within(spans: Sequence[Span], characters: Span) -> list[Span]:
-    first, last = characters
-    # A tokenizer that trims offsets gives a lone space an empty span, at the space's end.
-    inside = [i for i, (start, end) in enumerate(spans) if end > first and (start < last or end <= last)]
-    return [(inside[0], inside[-1] + 1)] if inside and first < last else []

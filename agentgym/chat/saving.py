@@ -51,6 +51,7 @@ def _compact_prelude(template: Template) -> str:
     abilities = {
         "agentgym_system_role": template.has_system_role,
         "agentgym_late_system_role": template.has_late_system_role,
+        "agentgym_wants_parts": template.wants_parts,
     }
     settings = "".join(f"{{%- set {name} = {value} %}}\n" for name, value in abilities.items())
     return settings + (Path(__file__).parent / "formats" / "compact.jinja").read_text(encoding="utf-8")

@@ -48,6 +48,10 @@ class Template:
         self._control_pattern = re.compile("|".join(map(re.escape, self.control)) or "(?!)")
         user = {"role": "user", "content": "a"}
         system = {"role": "system", "content": MARK}
+        self.wants_parts = False
+        """Whether it shows only content that is a list of parts, as some templates for pictures do."""
+        if MARK not in (self.try_render([user | {"content": MARK}]) or ""):
+            self.wants_parts = MARK in (self.try_render([_in_parts(user | {"content": MARK})]) or "")
         self.has_system_role = MARK in (self.try_render([system, user]) or "")
         late = self.try_render([user, {"role": "assistant", "content": "REPLY0"}, system, user]) or ""
         self.has_late_system_role = MARK in late.partition("REPLY0")[2]
@@ -68,7 +72,7 @@ class Template:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(conversation),
+                list(map(_in_parts, conversation) if self.wants_parts else conversation),
                 tools=list(tools) or None,
                 chat_template=after_prelude(self.prelude, self.sources[name]),
                 tokenize=False,
@@ -113,6 +117,11 @@ class Template:
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
         return text
+
+
+def _in_parts(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = entry.get("content")
+    return {**entry, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else entry
 
 
 def after_prelude(prelude: str, source: str) -> str:

@@ -19,7 +19,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from agentgym.base.readings import FixedPath
-from agentgym.core.tasks import Task
+from agentgym.core.tasks import Task, task_images
 
 
 class Digests(TypedDict):
@@ -59,6 +59,7 @@ def digest_fields(tasks: Iterable[Task], *, splits: bool = True) -> dict[str, st
     for number, task in enumerate(tasks):
         own: list[tuple[str, object]] = [("id", task.id), ("prompt", task.prompt)]
         own += [("prompt", [message.role, message.text]) for message in task.history]
+        own += [("prompt", image.digest) for image in task_images(task)]
         own.append(("split", task.split))
         for name, value in (*own, *task.items()):
             if splits or name != "split":

@@ -1,11 +1,14 @@
 """What agents and environments say to each other."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from agentgym.base.errors import ConfigError
+from agentgym.core.images.content import Content, Part, Span, join_parts, read_content, split_parts
+from agentgym.core.images.image import Image, is_image
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Schema: TypeAlias = dict[str, Any]
@@ -66,6 +69,22 @@ class Message:
 
     A `ToolEnv` gives "malformed", "unknown_tool", "arguments", "timeout" or "raised".
     """
+    images: Sequence[Image] = field(default=(), kw_only=True, metadata={"format": 3})
+    """The pictures of a user's or a tool's message. A PIL image, or PNG or JPEG bytes, becomes an `Image`."""
+    image_spans: tuple[Span, ...] = field(default=(), kw_only=True, metadata={"format": 3})
+    """For each picture, the start and end of the stretch of `content` whose place it takes. Without these, the pictures
+    come before the text. If a stretch has words, they are what a model that cannot see reads instead."""
+
+    def __post_init__(self) -> None:
+        if self.images == () and not self.image_spans:
+            return
+        given = [self.images] if is_image(self.images) else self.images or ()
+        object.__setattr__(self, "images", tuple(map(Image, given)))  # type: ignore[arg-type]
+        object.__setattr__(self, "image_spans", tuple(map(tuple, self.image_spans)) if self.images else ())
+        if self.images and self.role not in ("user", "tool"):
+            raise ConfigError(f'A message with the role "{self.role}" cannot hold a picture. Move it to the user\'s.')
+        if self.image_spans and len(self.image_spans) != len(self.images):
+            raise ConfigError("A message needs one of image_spans for each of its images, or none. Make them agree.")
 
     @classmethod
     def from_action(cls, action: "Action") -> "Message":
@@ -98,17 +117,21 @@ class Message:
 
     @classmethod
     def from_dict(cls, message: "Message | Mapping[str, Any]") -> "Message":
-        """Read a message of any role from OpenAI's form, which is also the form that a recipe holds."""
-        if isinstance(message, Message):
-            return message
-        if isinstance(message, Mapping) and message.get("role") == "developer":  # OpenAI's newer name
-            message = {**message, "role": "system"}
-        if not isinstance(message, Mapping) or message.get("role") not in get_args(Role):
-            raise ConfigError(f'A message needs a "role" ({", ".join(get_args(Role))}), and this is {message!r:.60}.')
-        content = _content_text(message["role"], message.get("content"))
-        if message["role"] == "assistant":
-            return cls.from_action({**message, "content": content})
-        return cls(message["role"], content, call_id=message.get("tool_call_id"))
+        """Read a message of any role from OpenAI's form, which is also the form that a recipe holds.
+
+        A picture may be a part in OpenAI's or transformers' form, which holds it, a `data:` URL or a file's path.
+        """
+        return read_message(message)
+
+    @property
+    def parts(self) -> list[Part]:
+        """The warning, the content and the pictures as texts and `Image`s, in the order in which a model reads them."""
+        parts = split_parts(Content(self.content, tuple(self.images), self.image_spans))
+        if not self.warning:
+            return parts
+        if parts and isinstance(parts[0], str):
+            return [f"{self.warning}\n{parts[0]}", *parts[1:]]
+        return [f"{self.warning}\n" if parts else self.warning, *parts]
 
     @property
     def text(self) -> str:
@@ -142,21 +165,45 @@ class ChatReply(Message):
 Action: TypeAlias = str | ToolCall | Message | Sequence[ToolCall] | Mapping[str, Any]
 
 
-def _content_text(role: str, content: object) -> str:
-    """A message's content, which is text or a list of parts. A tool's result may be any JSON."""
-    if not isinstance(content, Mapping | list | tuple):
-        return "" if content is None else str(content)
-    parts = [content] if isinstance(content, Mapping) else content
-    texts = []
-    for part in parts:
-        match part:
-            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-                texts.append(text)
-            case _ if role == "tool":
-                return json.dumps(content, ensure_ascii=False, default=str)
-            case _:
-                raise ConfigError(f"A message can hold only text, and this one holds {part!r:.60}. Remove that part.")
-    return "\n".join(texts)
+def read_message(
+    message: Message | Mapping[str, Any], folder: Path = Path(), spare: Iterator[Image] | None = None
+) -> Message:
+    """`Message.from_dict`, with the further arguments of `read_content`."""
+    if isinstance(message, Message):
+        return message
+    if isinstance(message, Mapping) and message.get("role") == "developer":  # OpenAI's newer name
+        message = {**message, "role": "system"}
+    if not isinstance(message, Mapping) or message.get("role") not in get_args(Role):
+        raise ConfigError(f'A message needs a "role" ({", ".join(get_args(Role))}), and this is {message!r:.60}.')
+    read = with_content(Message(message["role"]), read_content(message["role"], message.get("content"), folder, spare))
+    if read.role == "assistant":
+        return Message.from_action({**message, "content": read.content})
+    return replace(read, call_id=message.get("tool_call_id"))
+
+
+def with_content(message: Message, content: Content) -> Message:
+    return replace(message, content=content.text, images=content.images, image_spans=content.spans)
+
+
+def as_shown(value: object) -> Message | None:
+    """What a tool or an environment gave as a message, if it is one, a picture, or a list of texts and pictures."""
+    if isinstance(value, Message):
+        return value
+    parts: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if not (any(map(is_image, parts)) and all(isinstance(part, str) or is_image(part) for part in parts)):
+        return None
+    return with_content(Message("user"), join_parts(part if isinstance(part, str) else Image(part) for part in parts))
+
+
+def needs_eyes(message: Message) -> bool:
+    """Whether it has a picture for which no words stand."""
+    spans = message.image_spans or [(0, 0)] * len(message.images)
+    return not all(message.content[start:end].strip() for start, end in spans)
+
+
+def text_and_images(messages: Sequence[Message]) -> str:
+    """The messages' text with a line for each picture, so that it differs wherever what was seen does."""
+    return "\n".join([observation_text(messages), *(repr(image) for each in messages for image in each.images)])
 
 
 def _checked(call: ToolCall, index: int) -> ToolCall:
@@ -222,23 +269,47 @@ def before_stop(text: str, stop: Sequence[str]) -> str:
 
 def observation_entry(message: Message) -> dict[str, Any]:
     """An observation's message in the plain form that `info["messages"]` holds."""
-    return {"call_id": message.call_id, "body": message.content, "warning": message.warning, "error": message.error}
+    entry = {"call_id": message.call_id, "body": message.content, "warning": message.warning, "error": message.error}
+    return entry | {"images": message.images, "image_spans": message.image_spans} if message.images else entry
+
+
+def observation_info(messages: Sequence[Message]) -> dict[str, Any]:
+    """The keys of `info` that hold an observation."""
+    info: dict[str, Any] = {"messages": list(map(observation_entry, messages))}
+    if images := [image for message in messages for image in message.images]:
+        info["images"] = images
+    return info
 
 
 def _message_from_entry(entry: Mapping[str, Any]) -> Message:
     call_id = entry.get("call_id")
-    role: Role = "user" if call_id is None else "tool"
-    return Message(role, entry["body"], call_id=call_id, warning=entry.get("warning", ""), error=entry.get("error"))
+    return Message(
+        "user" if call_id is None else "tool",
+        entry["body"],
+        call_id=call_id,
+        warning=entry.get("warning", ""),
+        error=entry.get("error"),
+        images=entry.get("images", ()),
+        image_spans=entry.get("image_spans", ()),
+    )
 
 
 def observation_messages(observation: str, info: Mapping[str, Any]) -> tuple[Message, ...]:
-    """The messages of a step. `info["messages"]` is used unless a wrapper has changed the text since."""
+    """The messages of a step. `info["messages"]` is used unless a wrapper has changed the text or pictures since."""
     messages = tuple(map(_message_from_entry, info.get("messages", ())))
-    if observation_text(messages) == observation:
+    own_images = [image for message in messages for image in message.images]
+    images = _images_in(info, own_images)
+    if observation_text(messages) == observation and images == own_images:
         return messages
-    if not messages:
-        return (Message("user", observation),)
-    return (replace(messages[0], content=observation, warning=""),)
+    first = messages[0] if messages else Message("user")
+    return (replace(first, content=observation, warning="", images=images, image_spans=()),)
+
+
+def _images_in(info: Mapping[str, Any], default: list[Image]) -> list[Any]:
+    """An environment may have long used the key for something of its own, such as the names of files."""
+    given = info.get("images")
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    return listed if not listed or any(map(is_image, listed)) else default
 
 
 def observation_text(messages: Sequence[Message]) -> str:

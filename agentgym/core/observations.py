@@ -1,5 +1,6 @@
 """Keeps an observation within its size limit."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -30,5 +31,23 @@ def bound(messages: Sequence[Message], limit: int) -> list[Message]:
     for done, index in enumerate(shortest_first):
         body = shorten(messages[index].content, room // (len(messages) - done))
         room -= len(body)
-        bounded[index] = replace(messages[index], content=body)
+        bounded[index] = _with_body(messages[index], body)
     return bounded
+
+
+def _with_body(message: Message, body: str) -> Message:
+    """Pictures keep their places in what is left of the text. Those from its middle go where it was cut."""
+    if not message.image_spans or body == message.content:
+        return replace(message, content=body)
+    head = len(os.path.commonprefix([body, message.content]))
+    tail = len(os.path.commonprefix([body[head:][::-1], message.content[::-1]]))
+    lost = len(message.content) - len(body)
+
+    def moved(start: int, end: int) -> tuple[int, int]:
+        if end <= head:
+            return start, end
+        if start >= len(message.content) - tail:
+            return start - lost, end - lost
+        return (head, len(body) - tail) if start < end else (head, head)
+
+    return replace(message, content=body, image_spans=tuple(moved(*span) for span in message.image_spans))

@@ -17,7 +17,7 @@ class PartTask(Task):
 
     def __init__(self, part: str, weight: float, task: Task) -> None:
         super().__init__(f"{part}/{task.id}", task.prompt, task, task.split)
-        self.history = task.history
+        self._take_surroundings(task)
         self.part = part
         self.weight = weight
 

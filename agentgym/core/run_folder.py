@@ -19,7 +19,7 @@ from agentgym.base.errors import ConfigError, InfrastructureError, describe
 from agentgym.base.files import append_lines, cut_unfinished_line, is_out_of_room, replace_folder, replace_text
 from agentgym.core.digests import Digests, differing
 from agentgym.core.tree import Tree
-from agentgym.core.tree_files import tree_line
+from agentgym.core.tree_files import append_trees
 
 FORMAT = 1
 _PACKAGES = ("agentgym", "gymnasium", "numpy", "torch", "transformers", "peft")
@@ -91,7 +91,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ConfigError(f"{file} cannot be read ({describe(error)}). Name the folder of a run.") from error
     if found != FORMAT:
-        raise ConfigError(f"{file} has format {found}, but this release reads {FORMAT}. Upgrade agentgym.")
+        raise ConfigError(f"{file} has format {found!r}, but this release reads {FORMAT}. Upgrade agentgym.")
     return config
 
 
@@ -241,7 +241,7 @@ class RunFolder:
         return line
 
     def write_trees(self, step: int, kind: Literal["warm", "train", "eval"], trees: Iterable[Tree]) -> None:
-        append_lines(self.path / "trees" / f"{step:06d}-{kind}.jsonl", map(tree_line, trees))
+        append_trees(self.path / "trees" / f"{step:06d}-{kind}.jsonl", trees)
 
     def write_summary(self, results: Sequence[Mapping[str, Any]], averages: Mapping[str, Any] | None = None) -> None:
         summary = {"format": FORMAT, "results": results} | ({"averages": averages} if averages else {})

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias, cast, overload
 
 from pydantic import Field
@@ -13,10 +14,12 @@ from agentgym.base.errors import ConfigError, suggest
 from agentgym.base.readings import read_once
 from agentgym.base.seeds import derive_fraction
 from agentgym.base.validation import Share, validate
+from agentgym.core.images.image import Image
 from agentgym.core.messages import Message
-from agentgym.core.task_files.prompts import check_no_media, ground_truth, is_chat, split_chat
+from agentgym.core.task_files.pictures import with_pictures
+from agentgym.core.task_files.prompts import check_no_video, ground_truth, is_chat, split_chat
 from agentgym.core.task_files.records import Record, no_prompt_message
-from agentgym.core.task_files.sources import AsGiven, Source, is_sequence, source_of
+from agentgym.core.task_files.sources import AsGiven, Source, folder_of, is_sequence, source_of
 from agentgym.core.task_files.sources import Data as Data
 
 Split: TypeAlias = Literal["train", "heldout"]
@@ -37,7 +40,7 @@ class Task(Mapping[str, Any]):
         prompt: Text, or a list of chat messages that ends with the user's.
     """
 
-    __slots__ = ("_fields", "history", "id", "prompt", "split")
+    __slots__ = ("_fields", "_image_spans", "history", "id", "images", "prompt", "split")
 
     id: str
     """The task's name, which no other task of its environment has."""
@@ -45,6 +48,8 @@ class Task(Mapping[str, Any]):
     """The text that the agent is given, unless the environment makes its own. Of a chat, it is the last message."""
     history: tuple[Message, ...]
     """The earlier messages of a prompt that is a chat. The agent is shown each in its role, before `prompt`."""
+    images: tuple[Image, ...]
+    """The pictures that the agent is shown with `prompt`."""
     split: Split
     """Whether the task is trained on ("train") or kept for evaluation ("heldout")."""
 
@@ -56,9 +61,18 @@ class Task(Mapping[str, Any]):
         split: Split = "train",
     ) -> None:
         self.id = str(id)
-        self.history, self.prompt = split_chat(prompt) if is_chat(prompt) else ((), cast(str, prompt))
+        self.history, last = split_chat(prompt) if is_chat(prompt) else ((), Message("user", cast(str, prompt)))
+        self.prompt = last.content
+        self.images = tuple(last.images)
+        self._image_spans = last.image_spans
         self.split = split
         self._fields = dict(fields or {})
+
+    def _take_surroundings(self, other: "Task") -> None:
+        """Have the history and the pictures of the task that this one was made from."""
+        self.history = other.history
+        self.images = other.images
+        self._image_spans = other._image_spans if self.prompt == other.prompt else ()
 
     def __getitem__(self, key: str) -> Any:
         if key in self._fields:
@@ -84,7 +98,7 @@ class Task(Mapping[str, Any]):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Task):
-            same_prompt = (self.history, self.prompt) == (other.history, other.prompt)
+            same_prompt = (self.history, self.prompt, self.images) == (other.history, other.prompt, other.images)
             return self.id == other.id and same_prompt and self._fields == other._fields
         return self._fields == other
 
@@ -96,6 +110,15 @@ class Task(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Task({self.id!r}, {self.prompt!r}, {self._fields!r}, split={self.split!r})"
+
+
+def question_of(task: Task) -> Message:
+    """The prompt with its pictures."""
+    return Message("user", task.prompt, images=task.images, image_spans=task._image_spans)
+
+
+def task_images(task: Task) -> list[Image]:
+    return [*(image for message in task.history for image in message.images), *task.images]
 
 
 def prompt_as_text(task: Task) -> str:
@@ -187,11 +210,11 @@ def load_laid_out(data: Data, heldout: float | Data | None, layout: Layout) -> T
 @functools.lru_cache(maxsize=32)
 def _load(source: Source, heldout: float | Source | None, layout: Layout) -> Tasks:
     records = _records(source, layout)
-    tasks = _tasks(records, layout)
+    tasks = _tasks(records, layout, folder_of(source))
     if isinstance(heldout, float):
         return _hold_out(tasks, heldout)
     if heldout is not None:
-        return _join_splits(tasks, _tasks(_records(heldout, layout), layout))
+        return _join_splits(tasks, _tasks(_records(heldout, layout), layout, folder_of(heldout)))
     if is_sequence(source) and all(isinstance(record.value, Task) for record in records):
         return Tasks(tasks)
     if any("split" in task for task in tasks):
@@ -210,7 +233,7 @@ def _join_splits(train: list[Task], heldout: list[Task]) -> Tasks:
 
 def _in_split(task: Task, split: Split, prefix: str = "") -> Task:
     placed = Task(prefix + task.id, task.prompt, task._fields, split)
-    placed.history = task.history
+    placed._take_surroundings(task)
     return placed
 
 
@@ -227,7 +250,7 @@ def _named_split(where: str, task: Task) -> Split:
 
 def _hold_out(tasks: list[Task], share: float) -> Tasks:
     """Split by a hash of the prompt: reordering or adding rows moves none, and repeats stay together."""
-    keys = list(map(_question, tasks))
+    keys = [_question(task) + "".join(image.digest for image in task_images(task)) for task in tasks]
     if len(set(keys)) == 1:
         keys = [task.id for task in tasks]
     draws = [derive_fraction("heldout", key) for key in keys]
@@ -253,16 +276,16 @@ def _records(source: Source, layout: Layout) -> list[Record]:
     return records
 
 
-def _tasks(records: list[Record], layout: Layout) -> list[Task]:
+def _tasks(records: list[Record], layout: Layout, folder: Path) -> list[Task]:
     tasks = []
     first_seen: dict[str, str] = {}
     for number, (where, row) in enumerate(records):
-        task = row if isinstance(row, Task) else _task_from_row(where, row, number, layout.prompt_fields)
+        task = row if isinstance(row, Task) else _task_from_row(where, row, number, layout.prompt_fields, folder)
         try:
             if layout.convert:
-                history = task.history
-                task = layout.convert(task)
-                task.history = history
+                original = task
+                task = layout.convert(original)
+                task._take_surroundings(original)
         except KeyError as error:
             raise ConfigError(f"{where}: a field is missing: {error.args[0]}. Add it.") from None
         except (ValueError, TypeError, SyntaxError) as error:
@@ -274,7 +297,7 @@ def _tasks(records: list[Record], layout: Layout) -> list[Task]:
     return tasks
 
 
-def _task_from_row(where: str, row: object, number: int, prompt_fields: Sequence[str]) -> Task:
+def _task_from_row(where: str, row: object, number: int, prompt_fields: Sequence[str], folder: Path) -> Task:
     if not isinstance(row, Mapping):
         raise ConfigError(f'{where}: a task is an object such as {{"prompt": "..."}}, not {row!r:.40}.')
     fields = {}
@@ -291,9 +314,9 @@ def _task_from_row(where: str, row: object, number: int, prompt_fields: Sequence
     given_id = fields.get("id")
     task_id = number if given_id in (None, "") else str(given_id).strip()
     try:
-        task = Task(task_id, prompt, fields)
+        task = Task(task_id, with_pictures(prompt, Task(number, fields=fields), folder) or prompt, fields)
         if is_chat(prompt):
-            check_no_media(fields, prompt_as_text(task))
+            check_no_video(fields, prompt_as_text(task))
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
     return task

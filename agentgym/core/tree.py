@@ -12,7 +12,15 @@ Span: TypeAlias = tuple[int, int]
 Credit: TypeAlias = float | Sequence[float]  # of one turn: for all its tokens, or for each
 StopReason: TypeAlias = Literal["stop", "length", "content_filter"]
 Ending: TypeAlias = Literal[
-    "terminated", "truncated", "turn_limit", "token_limit", "time_limit", "reply_limit", "content_filter", "error"
+    "terminated",
+    "truncated",
+    "turn_limit",
+    "token_limit",
+    "time_limit",
+    "image_limit",
+    "reply_limit",
+    "content_filter",
+    "error",
 ]
 
 
@@ -71,6 +79,8 @@ class Node:
     "temperature"."""
     cached_tokens: int = 0
     """How many of an action's input tokens an endpoint reported as read from its cache."""
+    image_spans: tuple[Span, ...] = field(default=(), metadata={"format": 3})
+    """For each picture of its messages, the token range that it fills. They are empty if the model saw no picture."""
     length: int = field(init=False)
     """The number of tokens from the root through this node."""
 
@@ -148,10 +158,10 @@ class Episode:
     success: bool = False
     """Whether the environment counted it as solved."""
     ending: Ending = "terminated"
-    """How it ended. "terminated" and "truncated" come from the environment. "turn_limit", "token_limit" and
-    "time_limit" come from the `rollout` settings. If the environment ended it as a failure, it is "reply_limit"
-    when the last reply ran out of tokens before it said anything, and "content_filter" when an endpoint withheld or
-    refused that reply. "error" is a fault of the infrastructure."""
+    """How it ended. "terminated" and "truncated" come from the environment. "turn_limit", "token_limit",
+    "time_limit" and "image_limit" come from the `rollout` settings. If the environment ended it as a failure, it is
+    "reply_limit" when the last reply ran out of tokens before it said anything, and "content_filter" when an endpoint
+    withheld or refused that reply. "error" is a fault of the infrastructure."""
     subtree: int = 0
     """Episodes that descend from the same first episode have the same number."""
     error: str | None = None

@@ -3,13 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
 from agentgym.base.errors import ConfigError, describe
+from agentgym.base.files import append_lines
+from agentgym.core.images.files import images_folder, store_images
 from agentgym.core.tree import Tree
 from agentgym.core.tree_records import NEWEST_FORMAT, read_record, tree_record
 
@@ -19,6 +21,13 @@ _READABLE_FORMATS = range(1, NEWEST_FORMAT + 1)
 
 def tree_line(tree: Tree) -> str:
     return json.dumps(tree_record(tree), separators=(",", ":")) + "\n"
+
+
+def append_trees(file: Path, trees: Iterable[Tree]) -> None:
+    """The pictures are written first, so that no line names one that is missing."""
+    trees = list(trees)
+    store_images(trees, images_folder(file))
+    append_lines(file, map(tree_line, trees))
 
 
 def read_trees(path: str | os.PathLike[str]) -> Iterator[Tree]:
@@ -52,7 +61,7 @@ def _read_file(path: Path) -> Iterator[Tree]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.strip() and not is_cut_short(line):
-                yield read_line(line, f"{path}, line {number}")
+                yield read_line(line, f"{path}, line {number}", images_folder(path))
 
 
 def is_cut_short(line: bytes) -> bool:
@@ -66,11 +75,13 @@ def is_cut_short(line: bytes) -> bool:
     return False
 
 
-def read_line(line: bytes, where: str) -> Tree:
+def read_line(line: bytes, where: str, images: Path = Path("images")) -> Tree:
     try:
         record = json.loads(line.decode("utf-8-sig"))
         if record["format"] in _READABLE_FORMATS:
-            return read_record(record)
+            return read_record(record, images)
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConfigError(f"{where}: not a tree ({describe(error)}). Restore or remove the line.") from error
     raise ConfigError(
@@ -78,7 +89,7 @@ def read_line(line: bytes, where: str) -> Tree:
     )
 
 
-def skim_line(line: bytes, where: str) -> dict[str, Any]:
+def skim_line(line: bytes, where: str, images: Path = Path("images")) -> dict[str, Any]:
     """A line's record without its nodes, which are nearly all of its bytes and are not parsed.
 
     A quote inside a string is escaped, so neither marker can be part of a text. A call's arguments may look like
@@ -92,5 +103,5 @@ def skim_line(line: bytes, where: str) -> dict[str, Any]:
             if record.get("format") in _READABLE_FORMATS and record.keys() >= {"env", "task", "step", "episodes"}:
                 return record
     # Another program has spaced or ordered it differently, it holds half a surrogate pair, or it is damaged.
-    whole = json.loads(tree_line(read_line(line, where)))
+    whole = json.loads(tree_line(read_line(line, where, images)))
     return {key: value for key, value in whole.items() if key != "nodes"}

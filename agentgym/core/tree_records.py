@@ -10,15 +10,17 @@ import functools
 import json
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+from agentgym.core.images.files import image_name, stored_image
 from agentgym.core.messages import Message, ToolCall
 from agentgym.core.tree import Episode, Node, Tree, Turn, Usage
 
 T = TypeVar("T")
 Record: TypeAlias = dict[str, Any]
 
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 
 _log = logging.getLogger("agentgym")
 # An episode has these even at their defaults, since the viewer and other programs read them without the rest.
@@ -92,6 +94,8 @@ class _Writer:
 
     def _message(self, message: Message) -> Record:
         record = self._fields(message)
+        if message.images:
+            record["images"] = list(map(image_name, message.images))
         if message.tool_calls:
             calls = message.tool_calls
             record["tool_calls"] = [self._fields(call) | {"arguments": _plain(call.arguments)} for call in calls]
@@ -127,7 +131,8 @@ def _plain(arguments: Mapping[str, Any]) -> Record:
     return plain
 
 
-def read_record(record: Record) -> Tree:
+def read_record(record: Record, images: Path = Path("images")) -> Tree:
+    """`images` is the folder that holds the pictures which the record names."""
     nodes: dict[int | None, Node | None] = {None: None}
     for number, node in enumerate(record["nodes"]):
         beside = {name: record.get(key, {}).get(str(number)) for name, key in _BESIDE_NODES.items()}
@@ -136,7 +141,7 @@ def read_record(record: Record) -> Tree:
             {name: _tuples(value) for name, value in node.items()},
             parent=nodes[node["parent"]],
             source=nodes[node.get("source")],
-            messages=tuple(map(_read_message, node["messages"])),
+            messages=tuple(_read_message(message, images) for message in node["messages"]),
             reported_usage=Usage(*beside["reported_usage"]) if beside["reported_usage"] else None,
             reasoning_fields=beside["reasoning_fields"],
             dropped_fields=tuple(beside["dropped_fields"] or ()),
@@ -160,8 +165,10 @@ def read_record(record: Record) -> Tree:
     return Tree(record["env"], record["task"], tuple(episodes), record["step"], record["seed"])
 
 
-def _read_message(record: Record) -> Message:
-    return _build(Message, record, tool_calls=tuple(_build(ToolCall, call) for call in record.get("tool_calls", ())))
+def _read_message(record: Record, images: Path) -> Message:
+    calls = tuple(_build(ToolCall, call) for call in record.get("tool_calls", ()))
+    pictures = tuple(stored_image(images, name) for name in record.get("images", ()))
+    return _build(Message, record, tool_calls=calls, images=pictures)
 
 
 def _build(cls: type[T], record: Record, **converted: Any) -> T:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from agentgym.base.concurrency import Raised, gather
 from agentgym.base.errors import ConfigError, DamagedError, InfrastructureError
-from agentgym.core.messages import ToolCall
+from agentgym.core.messages import Message, ToolCall
 from agentgym.core.tasks import Task
 from agentgym.gym.env import Info, Start
 from agentgym.gym.tool_env import ToolEnv
@@ -135,7 +135,7 @@ class SandboxEnv(ToolEnv):
         sandboxes, self._open = self._open, {}
         await gather([sandbox.close() for sandbox in sandboxes.values()])
 
-    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
+    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str | Message:
         try:
             return await super()._invoke(tool, args, kwargs)
         except Raised as raised:

@@ -101,9 +101,8 @@ def _read_metrics(file: Path) -> list[dict[str, float]]:
         try:
             if text.strip() and not is_cut_short(text):
                 line = json.loads(text)
-                lines.append(
-                    {"step": line["step"]} | {name: value for name, value in line.items() if value is not None}
-                )
+                numbers = {name: value for name, value in line.items() if isinstance(value, int | float)}
+                lines.append({"step": numbers["step"]} | numbers)
         except (ValueError, LookupError, TypeError) as error:
             raise ConfigError(f"{file}, line {number}: not a step's metrics ({describe(error)}). Remove it.") from None
     return lines

@@ -16,7 +16,7 @@ from agentgym.base.files import append_lines, replace_text
 from agentgym.chat.formats import compact
 from agentgym.core.run_folder import FORMAT, RunFolder
 from agentgym.core.tree import Episode, Node, Tree
-from agentgym.core.tree_files import read_trees, tree_line
+from agentgym.core.tree_files import append_trees, read_trees, tree_line
 
 
 class EpisodeLine(TypedDict):
@@ -134,7 +134,7 @@ class Ledger:
         append_lines(self._lines_file, [json.dumps(line) + "\n"])
         self._unfinished[key][sample] = episode
         if len(self._unfinished[key]) < samples:
-            append_lines(self._unfinished_file, [tree_line(replace(alone, episodes=(episode,)))])
+            append_trees(self._unfinished_file, [replace(alone, episodes=(episode,))])
             return
         by_sample = self._unfinished.pop(key)
         episodes = _under_shared_prompts(by_sample[sample] for sample in range(samples))
@@ -193,13 +193,17 @@ def _under_shared_prompts(episodes: Iterable[Episode]) -> list[Episode]:
     joined = []
     for episode in episodes:
         if (own := episode.prompt) is not None:
-            root = next((root for root in roots if (root.text, root.tokens) == (own.text, own.tokens)), own)
+            root = next((root for root in roots if _what_it_shows(root) == _what_it_shows(own)), own)
             if root is own:
                 roots.append(own)
             else:
                 episode = _moved(episode, root)
         joined.append(episode)
     return joined
+
+
+def _what_it_shows(root: Node) -> object:
+    return root.text, root.tokens, [message.images for message in root.messages]
 
 
 def _moved(episode: Episode, root: Node) -> Episode:

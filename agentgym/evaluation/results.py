@@ -16,6 +16,7 @@ _FAILED_BY = {
     "turn_limit": "reaching rollout.max_turns",
     "token_limit": "reaching rollout.max_context_tokens, or the model's own limit",
     "time_limit": "reaching rollout.episode_timeout",
+    "image_limit": "reaching rollout.max_images",
     "reply_limit": "running out of tokens before any answer. Raise rollout.max_turn_tokens",
     "content_filter": "a reply that the endpoint filtered or refused",
 }

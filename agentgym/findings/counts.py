@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from agentgym.core.messages import observation_text
+from agentgym.core.messages import text_and_images
 from agentgym.core.tree import Episode, Tree, Turn
 
 REPEATS_IN_A_LOOP = 4
@@ -14,6 +14,7 @@ _CAUSE_OF_ENDING = {
     "token_limit": "the context was full",
     "turn_limit": "it reached rollout.max_turns",
     "time_limit": "it ran out of time",
+    "image_limit": "it reached rollout.max_images",
     "content_filter": "a reply was filtered",
     "truncated": "it reached the environment's limit",
 }
@@ -134,7 +135,7 @@ class Counts:
 def _loops(episode: Episode) -> bool:
     """Whether one action drew the same observation again and again."""
     exchanges = Counter(
-        (turn.action.messages[0].text, observation_text(turn.observation.messages))
+        (turn.action.messages[0].text, text_and_images(turn.observation.messages))
         for turn in episode.turns
         if turn.observation
     )

@@ -12,8 +12,8 @@ import numpy as np
 from agentgym.base.concurrency import run_sync
 from agentgym.base.errors import AgentGymError, ConfigError, ForkError, describe, nearest
 from agentgym.base.home_thread import HomeThread
-from agentgym.core.messages import Action, Message, Schema
-from agentgym.core.tasks import Task, Tasks, load_tasks, numbered_tasks
+from agentgym.core.messages import Action, Message, Schema, observation_info
+from agentgym.core.tasks import Task, Tasks, load_tasks, numbered_tasks, question_of
 from agentgym.gym import forking
 from agentgym.gym.players.seating import Seating
 from agentgym.gym.spaces import ActionSpace, TextSpace, random_action
@@ -70,6 +70,9 @@ class Env(gymnasium.Env[str, Action]):
     """Whether the sync methods may wait or work for long, and so must run in a thread."""
     reads_reasoning: bool = False
     """Whether a model's reply with no call arrives as a `Message`, reasoning included, and not as its text."""
+    shows_images: bool = False
+    """Whether observations may hold pictures, so that a model that cannot see is refused before it plays. Pictures in
+    tasks, and tools that are annotated as returning one, are noticed without this."""
     shared: ClassVar[Sequence[str]] = ()
     """The names of attributes that forks share and do not copy, such as a client or a read-only index."""
     reward_floors: Mapping[str, str] = {}
@@ -113,7 +116,8 @@ class Env(gymnasium.Env[str, Action]):
             options: `{"task": ID}` names the task. `{"split": "train"}` or `"heldout"` limits the choice.
 
         Returns:
-            The first observation, and an `info` whose `"task"` is the task's id.
+            The first observation, and an `info` whose `"task"` is the task's id. Its `"images"` lists the
+            observation's pictures, if there are any, and so does that of a step.
         """
         super().reset(seed=seed)
         options = options or {}
@@ -131,7 +135,8 @@ class Env(gymnasium.Env[str, Action]):
             self.task = tasks[int(draw * len(tasks))]
         else:
             self.task = tasks.by_id(chosen.id if isinstance(chosen, Task) else chosen)
-        return self.task.prompt, {"task": self.task.id}
+        shown = observation_info([question_of(self.task)]) if self.task.images else {}
+        return self.task.prompt, {"task": self.task.id, **shown}
 
     def step(self, action: Action) -> Step:
         """Take one turn.

@@ -110,6 +110,7 @@ class _Overview(NamedTuple):
     tasks: Tasks
     forkable: bool
     replayable: bool
+    shows_images: bool
 
 
 class _OfPart:
@@ -144,6 +145,7 @@ class Mix(Env):
     reward_floors: Any = _OfPart()
     forkable: Any = _OfPart()
     replayable: Any = _OfPart()
+    shows_images: Any = _OfPart()
     blocking = _OfPart()
     _grading: Any = _OfPart()
     _gave_up: Any = _OfPart()
@@ -171,12 +173,14 @@ class Mix(Env):
         tasks: list[Task] = []
         forkable = True
         replayable = True
+        shows_images = False
         for part in self.parts.values():
             with closing(part.make()) as env:
                 tasks += [PartTask(part.name, part.weight, task) for task in tasks_of(env)]
                 forkable = forkable and env.forkable
                 replayable = replayable and env.replayable
-        return _Overview(Tasks(tasks), forkable, replayable)
+                shows_images = shows_images or env.shows_images
+        return _Overview(Tasks(tasks), forkable, replayable, shows_images)
 
     @property
     def tasks(self) -> Tasks:  # type: ignore[override]

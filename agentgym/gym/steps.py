@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agentgym.base.errors import InfrastructureError
-from agentgym.core.messages import ChatRequest, Message, observation_messages
+from agentgym.base.errors import ConfigError, InfrastructureError
+from agentgym.core.images.image import is_image
+from agentgym.core.messages import ChatRequest, Message, as_shown, observation_messages, observation_text
 from agentgym.gym.env import Step
 from agentgym.gym.grading import finite, is_solved, yes_or_no
 
@@ -49,9 +50,38 @@ def read_request(info: Mapping[str, Any]) -> ChatRequest | None:
     return request if isinstance(request, ChatRequest) else None
 
 
+def _is_observation(value: object) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return isinstance(value, str | Message) or any(map(is_image, parts))
+
+
+def _messages(observation: Any, info: Mapping[str, Any]) -> tuple[Message, ...]:
+    try:
+        if isinstance(observation, str):
+            return observation_messages(observation, info)
+        shown = as_shown(observation)
+    except ConfigError as error:
+        raise InfrastructureError(f"The environment gave a picture that cannot be used: {error}") from None
+    if shown is None or shown.role not in ("user", "tool"):
+        raise InfrastructureError(f"An observation holds text and pictures for the agent, not {observation!r:.80}.")
+    return (shown,)
+
+
+def read_start(observation: Any, info: Any) -> Message:
+    """What `reset` returned, as the user's message."""
+    if not _is_observation(observation):
+        raise ConfigError(f"reset() must return (text, info), and its observation is {observation!r:.60}.")
+    if isinstance(observation, str) and not (isinstance(info, _INFO) and "images" in info):
+        return Message("user", observation)
+    messages = _messages(observation, info)
+    if len(messages) == 1 and not messages[0].warning:
+        return replace(messages[0], role="user", call_id=None)
+    return Message("user", observation_text(messages), images=[image for each in messages for image in each.images])
+
+
 def read_step(step: Step) -> StepResult:
     """Reward that `info` does not name is the outcome on the last step, and a turn reward before it."""
-    if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[0], str) and isinstance(step[4], _INFO)):
+    if not (isinstance(step, tuple) and len(step) == 5 and _is_observation(step[0]) and isinstance(step[4], _INFO)):
         raise InfrastructureError(
             f"step() must return (text, reward, terminated, truncated, info), and returned {step!r:.80}."
         )
@@ -74,7 +104,7 @@ def read_step(step: Step) -> StepResult:
         else:
             turn["turn"] = turn.get("turn", 0.0) + unnamed
     success = ended and yes_or_no('info["success"]', info.get("success", is_solved(outcome)))
-    messages = observation_messages(observation, info)
+    messages = _messages(observation, info)
     if not messages and not ended:
         messages = (Message("user", ""),)  # the agent is owed a turn even if there is nothing to say
     result = StepResult(messages, turn, outcome, terminated, truncated, success, read_request(info))

@@ -21,13 +21,14 @@ from agentgym.base.errors import (
 )
 from agentgym.base.isolation import call_isolated
 from agentgym.base.validation import Seconds, validate, whole_number
-from agentgym.core.messages import Action, Message, ToolCall, observation_entry, observation_text
+from agentgym.core.messages import Action, Message, ToolCall, observation_info, observation_text
 from agentgym.core.observations import MIN_OBSERVATION_CHARS, bound
 from agentgym.core.tasks import Data, Task, load_tasks
 from agentgym.gym import grading
 from agentgym.gym.env import Env, Info, Start, Step, not_running, opening, tasks_of
 from agentgym.gym.forking import refuse_wrong_thread
 from agentgym.gym.players.user import SimulatedUser, load_conversations, simulated_user
+from agentgym.gym.steps import read_start
 from agentgym.gym.tool_setup import Setup, check_subclass, outcome_rewards, own_grade, split_tools, tools_by_name
 from agentgym.gym.tools import Tool
 from agentgym.gym.tools.episode_state import call_in_worker, where_the_state_is
@@ -140,6 +141,8 @@ class ToolEnv(Env):
         )
         check_subclass(self, ToolEnv, self._setup)
         self.tools = [tool.schema for tool in self._setup.tools.values()]
+        if any(tool.shows_images for tool in self._setup.tools.values()):
+            self.shows_images = True
         if user is not None:
             self._gym_user = simulated_user(user, of_user, user_prompt, user_sampling)
         elif user_tools or user_prompt or user_sampling:
@@ -171,7 +174,10 @@ class ToolEnv(Env):
         self._whole_offer = self._last_offer = Offer((), ())  # what any task may have, and what the last episode had
 
     def setup(self, task: Task) -> Any:
-        """Make an episode's state. It may be async, and may return a prompt to use in place of the task's."""
+        """Make an episode's state. It may be async, and may return a prompt to use in place of the task's.
+
+        That is text, or a `Message` with pictures. A picture by itself is shown with the task's own prompt.
+        """
 
     def grade(self, answer: str) -> Any:
         """Return the outcome reward, as a number or a dict of numbers by name. It may be async.
@@ -211,15 +217,19 @@ class ToolEnv(Env):
             own_prompt = await self._call_setup()
         finally:
             self._last_offer = self._present_offer()
-        prompt = prompt if own_prompt is None else own_prompt
+        first = _first_message(read_start(prompt, info), own_prompt)
+        prompt = first.content
         if self._gym_user:
             user_seed = int(self.np_random.integers(2**32))
             prompt = await self._gym_user.open(self.task, prompt, user_seed, self._run_calls_of_user)
+            first = first if prompt == first.content else Message("user", prompt, images=first.images)
+        if first.images:
+            info |= observation_info([first])
         self._running = True
         if self._setup.reads_transcript(self.grade):
             instructions, earlier = opening(self)
             system = [Message("system", instructions)] if instructions else []
-            self._transcript = [*system, *earlier, Message("user", prompt)]
+            self._transcript = [*system, *earlier, first]
         return prompt, info
 
     def _present_offer(self) -> Offer:
@@ -267,7 +277,7 @@ class ToolEnv(Env):
         answer = None if self._abandoned else self._answer
         terminated = answer is not None
         truncated = not terminated and (self._abandoned or self._turn >= self.max_turns)
-        info: Info = {"messages": list(map(observation_entry, replies)), "turn_rewards": dict(self._turn_rewards)}
+        info: Info = {**observation_info(replies), "turn_rewards": dict(self._turn_rewards)}
         if self._gym_user and not message.tool_calls:
             info["unseen"] = self._gym_user.unseen
         if answer is not None:
@@ -344,19 +354,20 @@ class ToolEnv(Env):
         """The offer is read for each call, since the one before may have changed it."""
         replies = []
         for call in calls[: self.max_calls]:
-            body, error = await self._run(call, offered())
-            refuse_wrong_thread(call.name, body)
+            result, error = await self._run(call, offered())
+            shown = result if isinstance(result, Message) else Message("tool", f"Error: {result}" if error else result)
+            refuse_wrong_thread(call.name, result if isinstance(result, str) else "")
             # Text with a lone surrogate, as from a badly decoded file, can be neither tokenised nor printed.
-            body = body.encode(errors="replace").decode()
-            replies.append(Message("tool", f"Error: {body}" if error else body, call_id=call.id, error=error))
+            body = shown.content.encode(errors="replace").decode()
+            replies.append(replace(shown, role="tool", content=body, call_id=call.id, error=error))
             if self._answer is not None or self._abandoned:
                 return replies
         if len(calls) > self.max_calls:
             replies[0] = replace(replies[0], warning=f"Only the first {self.max_calls} of {len(calls)} calls ran.")
         return replies
 
-    async def _run(self, call: ToolCall, offered: Mapping[str, Tool]) -> tuple[str, str | None]:
-        """The result's text, and the kind of failure if it failed."""
+    async def _run(self, call: ToolCall, offered: Mapping[str, Tool]) -> tuple[str | Message, str | None]:
+        """The result, and the kind of failure if it failed."""
         if call.error:
             return f"could not read the call: {call.error}", "malformed"
         if call.name not in offered:
@@ -377,13 +388,24 @@ class ToolEnv(Env):
                 raise raised.error from raised.error.__cause__
             return f"{tool.name} failed: {describe(raised.error)}", "raised"
 
-    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
+    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str | Message:
         call = functools.partial(call_for_text, tool.name, self.max_observation_chars, tool.function, args, kwargs)
+        result: str | Message
         if self.isolation == "process" and tool.is_method:
-            return await call_in_worker(self, call, self.tool_timeout)
-        if tool.is_method:
-            call = functools.partial(call, self)
-        if self.isolation == "process":
-            return str(await call_isolated(call, self.tool_timeout))
-        thread = None if tool.is_async else self._thread
-        return str(await call_limited(call, self.tool_timeout, thread))
+            result = await call_in_worker(self, call, self.tool_timeout)
+        elif self.isolation == "process":
+            result = await call_isolated(call, self.tool_timeout)
+        else:
+            bound_call = functools.partial(call, self) if tool.is_method else call
+            result = await call_limited(bound_call, self.tool_timeout, None if tool.is_async else self._thread)
+        return result
+
+
+def _first_message(of_task: Message, of_setup: Any) -> Message:
+    """What `setup` returned, with the task's own text or pictures if it gave none."""
+    if of_setup is None:
+        return of_task
+    own = read_start(of_setup, {})
+    if not own.images:
+        return replace(own, images=of_task.images)
+    return own if own.content else Message("user", of_task.content, images=[*of_task.images, *own.images])

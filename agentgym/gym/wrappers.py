@@ -39,6 +39,7 @@ class _Wrapped(Env):
         self.inner = inner
         self.spec = inner.spec
         self.tasks = inner.tasks
+        self.shows_images = inner.shows_images
         self.replayable = inner.replayable
         self.reward_floors = inner.reward_floors
         self._copy_attributes()
@@ -56,7 +57,7 @@ class _Wrapped(Env):
     def step(self, action: Action) -> Step:
         observation, reward, terminated, truncated, info = self.outer.step(action)
         self._copy_attributes()
-        if "messages" in info:  # a wrapper may have changed the text that they split
+        if "messages" in info and isinstance(observation, str):  # a wrapper may have changed the text that they split
             info["messages"] = list(map(observation_entry, observation_messages(observation, info)))
         if truncated:
             info.setdefault("success", False)  # a wrapper's time limit knows nothing of success

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from agentgym.core.batch import FloatArray, Kind, Pair
+from agentgym.core.images.tokens import model_inputs
 from agentgym.core.tree import Episode, Node
 from agentgym.models.token_rows import TokenRow
 
@@ -61,7 +62,7 @@ def episode_row(
     def score(node: Node, offsets: list[int], turn: int, kinds: list[int]) -> None:
         nonlocal last_scored
         start = node.length - len(node.tokens)
-        inputs = node.context()[: start + offsets[-1]]  # nothing reads the output of the last token
+        inputs = model_inputs(node)[: start + offsets[-1]]  # nothing reads the output of the last token
         if last_scored in node.path():
             row.paths[-1] = inputs
         else:
@@ -94,4 +95,7 @@ def _observation_kinds(node: Node, template: bool) -> dict[int, int]:
     for kind, spans in ((Kind.WARNING, node.warning), (Kind.BODY, node.body)):
         for start, end in spans:
             kinds |= dict.fromkeys(range(start, end), kind)
+    for start, end in node.image_spans:  # nothing predicts a picture
+        for offset in range(start, end):
+            kinds.pop(offset, None)
     return kinds

@@ -71,7 +71,8 @@ class ShardedModel(LanguageModel):
         replace_weights(self.module, set_aside)
         by_name = {name: parts[empty] for name, empty in self.module.named_parameters(remove_duplicate=False)}
         self._root: Any = _Root(self.module)
-        for unit in (*layers_of(self.module), self._root):
+        # Ranks meet pictures at different times, so the vision tower's layers cannot be units of their own.
+        for unit in (*layers_of(self._base.get_decoder() if self.vision else self.module), self._root):
             fully_shard(unit, mesh=self._shards.mesh)
             assert isinstance(unit, FSDPModule)
             # A loss is already divided by the whole step's counts, so the ranks' gradients add up.

@@ -10,6 +10,7 @@ from agentgym.base.concurrency import run_sync
 from agentgym.base.errors import ConfigError, warn_once
 from agentgym.chat.chat import Chat
 from agentgym.core.batch import Kind
+from agentgym.core.images.tokens import model_inputs, own_inputs
 from agentgym.core.tree import Usage
 from agentgym.learner.copies import move_towards
 from agentgym.learner.rows import Row
@@ -67,7 +68,7 @@ class Teacher:
             return None
         if not isinstance(note, str):
             return self._with_turn_notes(row, note)
-        plain = list(prompt.tokens)
+        plain = list(own_inputs(prompt))
         if any(path[: len(plain)] != plain for path in row.paths):
             warn_once("Episodes are not taught if a context, such as a summary, does not begin with their prompt.")
             return None
@@ -84,7 +85,7 @@ class Teacher:
                 continue
             before = row.episode.turns[number].action.parent
             assert before is not None
-            context = [*(before.parent.context() if before.parent else ()), *self._chat.with_note(before, note)]
+            context = [*(model_inputs(before.parent) if before.parent else ()), *self._chat.with_note(before, note)]
             tokens = [row.tokens[column] for column in columns]
             seen.places += [(len(seen.paths), len(context) - 1 + offset) for offset in range(len(tokens))]
             seen.paths.append(context + tokens[:-1])

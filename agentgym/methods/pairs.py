@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, TypeAlias
 
+from agentgym.core.images.tokens import model_inputs
 from agentgym.seams import ConfigError, Episode, Pair, RecipeInfo
 
 RankBy: TypeAlias = Literal["reward", "outcome", "success"]
@@ -32,7 +33,7 @@ def sibling_pairs(episodes: Sequence[Episode], by: RankBy, min_gap: float) -> li
     for index, episode in enumerate(episodes):
         for number, turn in enumerate(episode.turns):
             assert turn.action.parent is not None
-            below[number, *turn.action.parent.context()][turn.action.tokens].append(index)
+            below[number, *model_inputs(turn.action.parent)][turn.action.tokens].append(index)
     pairs = []
     for (number, *_), siblings in below.items():
         means = {through[0]: fmean(getattr(episodes[index], by) for index in through) for through in siblings.values()}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from agentgym.core.messages import observation_text
+from agentgym.core.messages import text_and_images
 from agentgym.seams import Episode, FloatArray
 
 
@@ -24,8 +24,8 @@ def returns(episode: Episode, gamma: float) -> FloatArray:
 
 def what_was_seen(episode: Episode) -> list[str]:
     """The first observation, then the reply to each turn. After a summary the observation before it still stands."""
-    seen = [episode.prompt.messages[-1].text if episode.prompt else ""]
+    seen = [text_and_images(episode.prompt.messages[-1:]) if episode.prompt else ""]
     for turn in episode.turns:
-        reply = observation_text(turn.observation.messages) if turn.observation else ""
+        reply = text_and_images(turn.observation.messages) if turn.observation else ""
         seen.append(seen[-1] if turn.summary else reply)
     return seen

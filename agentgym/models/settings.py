@@ -29,6 +29,11 @@ class ModelSettings(Settings):
     """A Jinja file to use in place of the model's own chat template."""
     template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
+    vision: Literal["auto", "frozen", "trained"] = "auto"
+    """What becomes of the side of a model that reads pictures. "auto" is "frozen", except that a new adapter for
+    Qwen3.5 leaves that side out unless the environment is known to show pictures."""
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the settings of the model's image processor, such as `do_image_splitting = false`."""
     lora_rank: NonNegativeInt = 0
     """The rank of a LoRA adapter. With 0, every weight is trained."""
     lora_alpha: PositiveFloat | None = None

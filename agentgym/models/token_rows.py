@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from agentgym.base.errors import ConfigError
 from agentgym.core.batch import Kind
+from agentgym.core.images.tokens import model_inputs
 from agentgym.core.tree import Node
 
 
@@ -34,7 +36,11 @@ def continuation_row(context: list[int], tokens: list[int]) -> TokenRow:
 def node_row(node: Node) -> TokenRow:
     """The tokens of an action or an observation, after those of the nodes above it."""
     assert node.parent is not None
-    return continuation_row(node.parent.context(), list(node.tokens))
+    if node.image_spans:
+        raise ConfigError(
+            "An observation that holds a picture cannot be scored, since no model writes one. Leave it out."
+        )
+    return continuation_row(model_inputs(node.parent), list(node.tokens))
 
 
 def bundles_of(rows: Sequence[TokenRow]) -> list[list[int]]:

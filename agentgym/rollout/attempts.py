@@ -9,12 +9,12 @@ from typing import Any
 from agentgym.agents.model_agent import ModelAgent
 from agentgym.base.errors import ConfigError, InfrastructureError
 from agentgym.base.seeds import derive_seed
-from agentgym.core.messages import ChatRequest, Message, observation_text
+from agentgym.core.messages import ChatRequest, Message, observation_info, observation_text
 from agentgym.core.tree import Ending, Episode, Node, Turn
 from agentgym.gym.env import Env, opening
 from agentgym.gym.players.seating import Seating
 from agentgym.gym.snapshots import Snapshot, close_env
-from agentgym.gym.steps import StepResult, read_request, read_step
+from agentgym.gym.steps import StepResult, read_request, read_start, read_step
 from agentgym.gym.wrappers import innermost
 from agentgym.rollout.contexts import History
 from agentgym.rollout.requests import as_reply, cut_at_stop, history, new_messages, stopping_at
@@ -76,6 +76,12 @@ class Attempt:
     def room(self) -> int:
         """The most tokens that the next action may have."""
         return min(self._max_tokens, self.limit - self.context.length)
+
+    @property
+    def has_too_many_images(self) -> bool:
+        nodes = [self.prompt, *(turn.observation for turn in self.turns)]
+        count = sum(len(message.images) for node in nodes if node for message in node.messages)
+        return count > self._setup.settings.max_images
 
     @property
     def has_tokens(self) -> bool:
@@ -195,14 +201,14 @@ class Attempt:
         """The observation goes below that seat's own last action, or begins its conversation."""
         if moves := [turn for turn in self._own_turns() if not turn.summary]:
             return self._observe(moves[-1].action, result)
-        prompt = self._opening(observation_text(result.messages))
+        prompt = self._opening(read_start(observation_text(result.messages), observation_info(result.messages)))
         self.fits = prompt.length < self.limit
         return prompt
 
-    def _opening(self, observation: str) -> Node:
+    def _opening(self, observation: Message) -> Node:
         instructions, earlier = opening(self.env)
         system = [Message("system", instructions)] if instructions else []
-        return self._setup.prompt([*system, *earlier, Message("user", observation)], self.env.tools, self._seat)
+        return self._setup.prompt([*system, *earlier, observation], self.env.tools, self._seat)
 
     def _model_agent(self) -> ModelAgent:
         if not isinstance(self._agent, ModelAgent):
@@ -229,8 +235,7 @@ class Attempt:
         if not hasattr(env, "task") or getattr(env.task, "id", None) != setup.task:
             # Otherwise held-out tasks would be trained on, with nothing to show it.
             raise ConfigError("reset() ignored the task it was given. Call super().reset(seed=seed, options=options).")
-        if not isinstance(observation, str):
-            raise ConfigError(f"reset() must return (text, info), and its observation is {observation!r:.60}.")
+        first = read_start(observation, info)
         request = read_request(info) if isinstance(info, Mapping) else None
         setup.user = innermost(env)._gym_user_name
         setup.seating = innermost(env)._gym_seating
@@ -238,7 +243,8 @@ class Attempt:
         if self._guidance and (setup.manage_context or len(setup.learners) > 1):
             raise ConfigError('Guidance cannot be used in self-play or with rollout.context. Use sampler="chain".')
         if request is None:
-            prompt = self._opening(f"{observation}\n\n{self._guidance}" if self._guidance else observation)
+            guided = replace(first, content=f"{first.content}\n\n{self._guidance}")
+            prompt = self._opening(guided if self._guidance else first)
         elif setup.manage_context:
             raise ConfigError("A program keeps its own history, so rollout.context would have no effect. Remove it.")
         elif self._guidance:
@@ -273,7 +279,7 @@ class Attempt:
 
     def _observe(self, action: Node, result: StepResult) -> Node | None:
         """Of an observation that leaves no room for a reply, only the text is kept."""
-        if result.ended and not any(message.text for message in result.messages):
+        if result.ended and not any(message.text or message.images for message in result.messages):
             return None
         if result.request is not None:
             node = self._follow(result.request)

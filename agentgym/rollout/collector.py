@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from agentgym.agents.agent import Agent
+from agentgym.agents.model_agent import ModelAgent
 from agentgym.base.concurrency import gather
 from agentgym.base.seeds import derive_seed
 from agentgym.core.tree import Episode, Tree
@@ -39,6 +40,8 @@ class Collector:
         self._settings = settings
         self._manage_context = load_context(settings)
         self._env = env or EnvInfo()
+        if self._env.shows_images and isinstance(agent, ModelAgent):
+            agent.chat.check_sees_images()
         self._new_env = self._env.off_the_loop(make_env)
         self._on_episode = on_episode
         self._trees_at_once = settings.concurrency  # bounded as well as episodes, since each may hold forks

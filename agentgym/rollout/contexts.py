@@ -17,6 +17,7 @@ from agentgym.rollout.settings import RolloutSettings
 from agentgym.seams import ContextManager
 
 _CHARS_PER_TOKEN = 3  # on the low side, so that an endpoint's limit is not reached first
+_TOKENS_PER_PICTURE = 1000
 
 
 def load_context(settings: RolloutSettings) -> ContextManager | None:
@@ -116,4 +117,5 @@ def _length(context: Node) -> int:
         return context.length
     path = context.path()
     characters = len(json.dumps(path[0].tools)) + sum(len(node.text) for node in path)
-    return characters // _CHARS_PER_TOKEN
+    pictures = sum(len(message.images) for node in path for message in node.messages)
+    return characters // _CHARS_PER_TOKEN + pictures * _TOKENS_PER_PICTURE

@@ -20,6 +20,7 @@ class EnvInfo:
     tasks: Tasks = field(default_factory=lambda: Tasks(()))
     blocking: bool = True
     mixed: bool = False
+    shows_images: bool = False
 
     def name_for(self, task: str) -> str:
         """A tree names its part of a mix here, since the ids of ordinary tasks may hold a slash too."""
@@ -50,7 +51,9 @@ def look_over(env: Env, needs: Needs) -> EnvInfo:
     if needs.check_env:
         needs.check_env(env)
     name = env.spec.id if env.spec else type(env).__name__
-    return EnvInfo(name, tasks_of(env), env.blocking, isinstance(inner, Mix))
+    tasks = tasks_of(env)
+    shows_images = env.shows_images or any(task.images for task in tasks)
+    return EnvInfo(name, tasks, env.blocking, isinstance(inner, Mix), shows_images)
 
 
 def _check_branches(env: Env) -> None:

@@ -113,6 +113,8 @@ class TaskRunner:
         return attempt.episode("error", error=error)
 
     async def _play(self, attempt: Attempt, watch: Watcher | None, take_turn: TurnTaker) -> Episode:
+        if attempt.has_too_many_images:
+            return attempt.episode("image_limit")
         if attempt.room < 1:
             return attempt.episode("token_limit")
         rested = time.perf_counter()
@@ -123,6 +125,8 @@ class TaskRunner:
                 return attempt.episode(
                     ending, outcome_rewards=result.outcome_rewards, success=result.success, scores=result.scores
                 )
+            if any(message.images for message in result.messages) and attempt.has_too_many_images:
+                return attempt.episode("image_limit")
             is_last = attempt.steps >= self._settings.max_turns
             if not is_last:
                 await attempt.prepare_context(result.tools_changed)

@@ -25,6 +25,8 @@ class RolloutSettings(Settings):
     max_context_tokens: PositiveInt = 8192
     """The most tokens in the prompt, replies and observations together. The model's own limit applies if it is
     lower."""
+    max_images: PositiveInt = 256
+    """The most pictures in an episode, whether or not they are still in its context. One more ends it as a failure."""
     context: dict[str, Any] | None = None
     """What the agent sees of a long episode: "window", "mask", "summary" or your own plug-in, as a name or as a table
     with a `name` and options. By default it sees everything, and the episode ends when the context is full."""

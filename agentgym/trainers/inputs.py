@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from agentgym.agents.roles.role import Role
 from agentgym.base.errors import ConfigError
 from agentgym.core.digests import Digests, digest_fields, make_digests
+from agentgym.core.images.files import images_of
 from agentgym.core.messages import Schema
 from agentgym.core.parts import heldout_sample
 from agentgym.core.tree import Tree
@@ -25,6 +26,11 @@ class Inputs:
     env: EnvInfo | None
     stored: StoredEpisodes | None
     eval_tasks: list[str]
+
+    @property
+    def shows_images(self) -> bool:
+        stored = self.stored.train if self.stored else ()
+        return bool(self.env and self.env.shows_images) or any(map(images_of, stored))
 
     def describe(self, recipe: Recipe) -> str:
         """What is trained on, in words."""

@@ -54,8 +54,9 @@ def lead(stages: Stages, ranks: Ranks, path: Path, resume: bool, progress: Progr
             warms_up = stages.warm_start and not checkpoint
             demonstrations = Demonstrations(stages.counted[0].recipe, inputs[0]) if warms_up else None
             launch = _Launch(stages, ranks, checkpoint)
-            with progress.doing(f"Loading {recipe.model.name}"), ranks.together((path, checkpoint)):
-                local = launch.load()
+            shows_images = any(each.shows_images for each in inputs)
+            with progress.doing(f"Loading {recipe.model.name}"), ranks.together((path, checkpoint, shows_images)):
+                local = launch.load(shows_images)
             launch.announce(local, inputs, path, progress)
             if resume:
                 progress.say(f"Resuming after step {checkpoint.state.step}" if checkpoint else "No checkpoint yet")
@@ -84,14 +85,14 @@ def _make_replies_repeatable(stages: Stages) -> None:
 
 def follow(stages: Stages, ranks: Ranks) -> Path | None:
     """Join in the first rank's work on the weights. Returns the run's folder, or None if that rank refused the run."""
-    order: tuple[Path, Checkpoint | None] | None = ranks.broadcast()
+    order: tuple[Path, Checkpoint | None, bool] | None = ranks.broadcast()
     if order is None:
         return None
-    path, checkpoint = order
+    path, checkpoint, shows_images = order
     launch = _Launch(stages, ranks, checkpoint)
     # The first rank alone decides when to stop, since it needs the others to save.
     with handling_stops(signal.SIG_IGN), launch.process_settings():
-        learner = launch.learner(launch.load())
+        learner = launch.learner(launch.load(shows_images))
         if checkpoint:
             stages.counted[checkpoint.state.stage].methods.restore(checkpoint.state.plugins)
         learner.follow()
@@ -104,12 +105,14 @@ class _Launch:
     ranks: Ranks
     checkpoint: Checkpoint | None
 
-    def load(self) -> LocalModel:
+    def load(self, shows_images: bool) -> LocalModel:
         recipe = self.stages.recipe
         checkpoint = self.checkpoint
         own = {"device": self.ranks.device or recipe.model.device}
         for role in self.stages.surroundings.roles.by_name.values():
             role.load_options = {"seed": recipe.seed, **own}
+        if shows_images and recipe.model.vision == "auto":
+            own["vision"] = "frozen"
         if checkpoint:
             own["name"] = str(checkpoint.path / "model")
         settings = recipe.model.model_copy(update=own)

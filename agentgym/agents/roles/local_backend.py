@@ -16,6 +16,7 @@ from agentgym.agents.model_agent import ModelAgent
 from agentgym.agents.roles.backend import Answer, Backend
 from agentgym.base.errors import ConfigError, InfrastructureError, describe
 from agentgym.core.batch import FloatArray
+from agentgym.core.images.tokens import model_inputs
 from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Usage
 from agentgym.models.local.loading import LocalModel
@@ -64,7 +65,7 @@ class LocalBackend(Backend):
 
     async def weigh(self, messages: Sequence[Message], labels: Sequence[str]) -> Answer[FloatArray]:
         template = self.local.chat.template
-        prompt = list(self.local.chat.prompt(messages, ()).tokens)
+        prompt = model_inputs(self.local.chat.prompt(messages, ()))
         rows = [continuation_row(prompt, list(template.encode(template.escape(label))[0])) for label in labels]
         logprobs = await self._run(rows, "logp")
         return Answer(np.array([each.sum() for each in logprobs]), Usage(len(prompt), 0))
@@ -73,7 +74,7 @@ class LocalBackend(Backend):
         """The head reads the state before the last reply's end of turn, as it does in training."""
         if self.local.model.head is None:
             raise ConfigError('It has no head to give a scalar with. Train one with the preset "reward-model".')
-        tokens = self.local.chat.conversation(messages, tools)[-1].context()
+        tokens = model_inputs(self.local.chat.conversation(messages, tools)[-1])
         rows = [continuation_row(tokens[:-1], tokens[-1:])]
         [outputs] = await self._run(rows, "head")
         return Answer(float(outputs[-1, 0]), _usage(rows))

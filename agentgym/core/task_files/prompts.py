@@ -8,8 +8,6 @@ import numpy as np
 from agentgym.base.errors import ConfigError
 from agentgym.core.messages import Message
 
-_MEDIA_MARKS = {"images": "<image>", "videos": "<video>"}  # verl's columns, and what stands for each in a message
-
 
 def is_chat(value: object) -> bool:
     """Whether a value is meant as chat messages. pandas holds a list of them as an array."""
@@ -18,23 +16,22 @@ def is_chat(value: object) -> bool:
     return False
 
 
-def split_chat(chat: Any) -> tuple[tuple[Message, ...], str]:
-    """The messages before the last, and the text of the last, which must be the user's."""
+def split_chat(chat: Any) -> tuple[tuple[Message, ...], Message]:
+    """The messages before the last, and the last, which must be the user's."""
     *history, last = messages = list(map(Message.from_dict, chat))
-    if last.role != "user" or not last.content.strip():
+    if last.role != "user" or not (last.content.strip() or last.images):
         found = "is empty" if last.role == "user" else f'has the role "{last.role}"'
         raise ConfigError(f"A prompt ends with what the user asks, but its last message {found}. Remove that message.")
     for call in (call for message in messages for call in message.tool_calls):
         if call.error:
             raise ConfigError(f"A tool call in the prompt cannot be read: {call.error}. Mend it.")
-    return tuple(history), last.content
+    return tuple(history), last
 
 
-def check_no_media(row: Mapping[str, Any], text: str) -> None:
-    """Refuse a question about a picture that the agent would never see."""
-    for column, mark in _MEDIA_MARKS.items():
-        if mark in text and row.get(column) is not None:
-            raise ConfigError(f'The prompt refers to "{column}" with {mark}, and only text is shown. Remove the row.')
+def check_no_video(row: Mapping[str, Any], text: str) -> None:
+    """Refuse a question, in verl's layout, about a video that the agent would never see."""
+    if "<video>" in text and row.get("videos") is not None:
+        raise ConfigError('The prompt refers to "videos" with <video>, and videos are not shown. Remove the row.')
 
 
 def ground_truth(row: Mapping[str, Any]) -> object:

@@ -69,6 +69,11 @@ def source_of(data: Data) -> Source:
     return _InMemory(data)
 
 
+def folder_of(source: Source) -> Path:
+    """Where the paths in its rows start."""
+    return source.absolute_path.parent if isinstance(source, _File) else Path()
+
+
 def is_sequence(source: Source) -> bool:
     return isinstance(source, _InMemory) and isinstance(source.rows, Sequence)
 

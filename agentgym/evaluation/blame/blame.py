@@ -13,12 +13,12 @@ from rich.text import Text
 from agentgym.agents.loading import AgentSource, LoadedAgent, load_agent
 from agentgym.agents.roles.roles import Roles
 from agentgym.base.errors import ConfigError
-from agentgym.base.files import append_lines, replace_text
+from agentgym.base.files import replace_text
 from agentgym.base.terminal import printable
 from agentgym.base.validation import validate, whole_number
 from agentgym.core.run_folder import check_unused, new_folder
 from agentgym.core.tree import Tree
-from agentgym.core.tree_files import tree_line
+from agentgym.core.tree_files import append_trees
 from agentgym.evaluation.blame import results
 from agentgym.evaluation.blame.branches import Branches
 from agentgym.evaluation.blame.results import Blame, Blames
@@ -92,7 +92,7 @@ def blame(
         for failure in failures:
             result, tree = reruns[name_of(failure.tree)].examine(failure, loaded, samples)
             (path / "trees").mkdir(parents=True, exist_ok=True)
-            append_lines(path / "trees" / "000000-eval.jsonl", [tree_line(tree)])
+            append_trees(path / "trees" / "000000-eval.jsonl", [tree])
             found.append(result)
             _print(console, *([] if task is None else results.curve_lines(result)), results.verdict_line(result))
     summary = results.summarise(found)

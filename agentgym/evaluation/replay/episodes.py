@@ -14,7 +14,7 @@ from agentgym.rollout.env_info import EnvInfo
 from agentgym.rollout.settings import RolloutSettings
 from agentgym.rollout.task_setup import TaskSetup
 
-_ENDED_FROM_OUTSIDE = ("turn_limit", "token_limit", "time_limit")
+_ENDED_FROM_OUTSIDE = ("turn_limit", "token_limit", "time_limit", "image_limit")
 
 
 def regrade_trees(trees: Sequence[Tree], make_env: EnvFactory, info: EnvInfo, settings: RolloutSettings) -> list[Tree]:

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 
 from agentgym.agents.roles.roles import Roles
 from agentgym.base.errors import ConfigError
-from agentgym.base.files import append_lines, replace_text
+from agentgym.base.files import replace_text
 from agentgym.core.run_folder import FORMAT, read_config
 from agentgym.core.tree import Tree
-from agentgym.core.tree_files import phase_of, read_trees, tree_files, tree_line
+from agentgym.core.tree_files import append_trees, phase_of, read_trees, tree_files
 from agentgym.evaluation.replay.episodes import regrade_trees
 from agentgym.evaluation.replay.setting import read_setting
 from agentgym.evaluation.results import mean_of_known
@@ -49,7 +49,7 @@ def regrade_training_run(
                 raise ConfigError(f"{source} trained several seats of a game, and one seat cannot be replayed alone.")
             if before:
                 after = regrade_trees(before, make_env, info, RolloutSettings.read(setting.rollout))
-                append_lines(folder / "trees" / file.name, map(tree_line, after))
+                append_trees(folder / "trees" / file.name, after)
                 steps.append(_summarise(phase_of(file), before, after))
         record = {"format": FORMAT, "regraded_from": str(source), "steps": steps}
         replace_text(folder / "regrade.json", json.dumps(record, indent=2) + "\n")

@@ -7,6 +7,7 @@ from typing import Any
 
 from agentgym.agents.model_agent import ModelAgent
 from agentgym.base.errors import ConfigError, InfrastructureError
+from agentgym.core.messages import text_and_images
 from agentgym.core.tree import Episode, Node, Turn
 from agentgym.gym.steps import StepResult
 from agentgym.rollout.runner import TaskRunner, Watcher
@@ -67,4 +68,4 @@ class Replay:
 
 
 def _texts(node: Node | None) -> list[str]:
-    return [message.text for message in node.messages] if node else []
+    return [text_and_images([message]) for message in node.messages] if node else []

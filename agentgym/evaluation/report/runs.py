@@ -62,7 +62,8 @@ def read_scores(path: Path) -> Iterator[Scores]:
     for tree in _scored_trees(path, is_training):
         by_name[name_of(tree)].append(tree)
     if not by_name:
-        raise ConfigError(f"{path} has no evaluated task. Evaluate its model with agentgym eval, and name that folder.")
+        remedy = "Evaluate its model with agentgym eval, and name that folder" if is_training else "Restore its trees"
+        raise ConfigError(f"{path} has no evaluated task. {remedy}.")
     for name, trees in by_name.items():
         if is_training:
             settings = config["recipe"] | {"step": trees[0].step}

@@ -18,7 +18,7 @@ from agentgym.core.tasks import load_tasks
 from agentgym.gym.check.player import MAX_TURNS, has_oracle, random_action
 from agentgym.gym.check.report import Finding
 from agentgym.gym.env import Env, Start, Step
-from agentgym.gym.steps import read_step
+from agentgym.gym.steps import read_start, read_step
 from agentgym.gym.wrappers import innermost
 
 _FORKS_PER_EPISODE = 8
@@ -103,7 +103,7 @@ class _Checker:
     def api(self) -> str:
         for seed in self.seeds:
             recording = self._record(seed)
-            _expect(isinstance(recording.start[0], str), "reset() must return (text, info).")
+            read_start(*recording.start)
             _expect(recording.start[0], "The first observation is empty, so the agent has no task.")
             for observation, _, terminated, truncated, info in recording.steps:
                 if "messages" in info:

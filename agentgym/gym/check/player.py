@@ -12,7 +12,7 @@ from agentgym.core.messages import Action, Message
 from agentgym.core.observations import shorten
 from agentgym.core.tasks import Task
 from agentgym.gym.env import Env
-from agentgym.gym.steps import StepResult, read_step
+from agentgym.gym.steps import StepResult, read_start, read_step
 from agentgym.gym.wrappers import innermost
 
 MAX_TURNS = 200
@@ -94,7 +94,7 @@ class Player:
     def play(self, task: Task, seed: int, script: Script) -> Play:
         play = Play(task)
         try:
-            play.prompt, _ = self.env.reset(seed=seed, options={"task": task.id})
+            play.prompt = read_start(*self.env.reset(seed=seed, options={"task": task.id})).content
             play.is_of_chance = innermost(self.env)._oracle_can_lose
             for action in itertools.islice(script(self.env), MAX_TURNS):
                 play.actions.append(action)

@@ -1,6 +1,7 @@
 """Runs a method of a `ToolEnv` with the episode's state: in that state's thread, or on a copy in a worker process."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,13 @@ from agentgym.gym.env import Env
 _STAYS_IN_PARENT = ("_setup", "_thread", "tasks", "_run_tasks", "spec", "_transcript", "_gym_user")
 
 
-async def call_in_worker(env: Env, call: Callable[[Env], Any], timeout: float | None) -> str:
+async def call_in_worker(env: Env, call: Callable[[Env], Any], timeout: float | None) -> Any:
     """Make the call on a copy of the episode, which then takes the state that the call left."""
     state = {name: value for name, value in vars(env).items() if name not in _STAYS_IN_PARENT}
     text, state = await call_isolated(functools.partial(_call_on_state, type(env), state, call), timeout)
     kept = {name: vars(env)[name] for name in (*_STAYS_IN_PARENT, *env.shared) if name in vars(env)}
     env.__dict__ = state | kept
-    return str(text)
+    return text
 
 
 def _call_on_state(cls: type[Env], state: dict[str, Any], call: Callable[[Env], Any]) -> Any:
@@ -27,10 +28,10 @@ def _call_on_state(cls: type[Env], state: dict[str, Any], call: Callable[[Env], 
     state["tasks"] = None  # too large to send with every call; without this it would be the default tasks
     text = call(env)
 
-    async def later() -> tuple[str, dict[str, Any]]:
+    async def later() -> tuple[Any, dict[str, Any]]:
         return await text, state
 
-    return (text, state) if isinstance(text, str) else later()
+    return (text, state) if not inspect.isawaitable(text) else later()
 
 
 def where_the_state_is(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -42,6 +42,8 @@ class Tool:
             raise ConfigError(f"{function!r:.60} cannot be a tool. Write a function with def, so that it has a name.")
         definition = _definition(named)
         _refuse_bare_wrapper(definition)
+        returns = str(getattr(definition, "__annotations__", {}).get("return", ""))
+        self.shows_images = re.search(r"\bPIL\.Image\b|\bImage\.Image\b|\bagentgym\.[\w.]*Image\b", returns) is not None
         description, notes = _documentation(named)
         try:
             parameters = self._parameters(definition)

@@ -126,7 +126,8 @@ async def _ainvoke(tool: Any, /, **arguments: Any) -> Any:
 
 
 def _from_smolagents(tool: Any) -> Tool:
-    _refuse_media(tool.name, "its result", getattr(tool, "output_type", None))
+    if getattr(tool, "output_type", None) != "image":
+        _refuse_media(tool.name, "its result", getattr(tool, "output_type", None))
     signature = inspect.signature(tool.forward).parameters
     properties = {}
     required = []
@@ -154,4 +155,6 @@ def _from_smolagents(tool: Any) -> Tool:
 
 def _refuse_media(tool_name: str, place: str, kind: object) -> None:
     if kind in ("image", "audio"):
-        raise ConfigError(f'Tool {tool_name}: {place} is of type "{kind}", and agents use only text. Leave it out.')
+        raise ConfigError(
+            f'Tool {tool_name}: {place} is of type "{kind}", which an agent can neither write nor hear. Leave it out.'
+        )

@@ -1,4 +1,4 @@
-"""What the agent reads when a tool returns a value: text as it is, and data as JSON."""
+"""What the agent reads when a tool returns a value: text and pictures as they are, and data as JSON."""
 
 import contextlib
 import dataclasses
@@ -18,10 +18,13 @@ import numpy as np
 import pydantic
 import pydantic_core
 
-from agentgym.base.errors import InfrastructureError
+from agentgym.base.errors import ConfigError, InfrastructureError
+from agentgym.core.images.image import Image, is_image
+from agentgym.core.messages import Message, as_shown
 
 _CONTROL_BYTE = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
-_NOT_TEXT = "bytes that are not UTF-8 text, and images and other files are not supported"
+_NOT_TEXT = "bytes that are not UTF-8 text, nor a PNG or JPEG picture"
+_TEXT_FIELDS = [field.name for field in dataclasses.fields(Message) if not field.kw_only]
 _CUT = "[further items cut]"
 # How the tables of polars and Arrow, torch's tensors and the like give themselves up as plain data.
 _TO_PLAIN = ("to_dicts", "to_pylist", "tolist", "model_dump")
@@ -34,15 +37,16 @@ class _Unwritable(Exception):
 def call_for_text(
     name: str, limit: int, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], *owner: object
 ) -> Any:
-    """Call the tool `name`, on `owner` if it is a method, and return its result as text, or a coroutine for that.
+    """Call the tool `name`, on `owner` if it is a method, and return its result, or a coroutine for that.
 
+    The result is text, or a `Message` if it has pictures.
     A generator does its work only as it is read, so reading is part of the call, and under its time limit.
     """
     result = function(*owner, *args, **kwargs)
     if not (inspect.isawaitable(result) or isinstance(result, AsyncIterator)):
         return _text(name, result, limit)
 
-    async def later() -> str:
+    async def later() -> str | Message:
         value = await result if inspect.isawaitable(result) else result
         if isinstance(value, AsyncIterator):
             value = await _first_items(value, limit + 1)
@@ -60,21 +64,30 @@ async def _first_items(items: AsyncIterator[Any], count: int) -> Iterator[Any]:
     return iter(first)
 
 
-def _text(name: str, value: object, limit: int) -> str:
+def _text(name: str, value: object, limit: int) -> str | Message:
     if value is None:
         return ""
     if type(value) in (str, float) or isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     try:
-        plain = _Converter(limit).plain(value)
-        return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+        if (shown := as_shown(value)) and shown.images:
+            return shown
+        converter = _Converter(limit)
+        plain = converter.plain(value)
+        text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+        at_the_end = ((len(text), len(text)),) * len(converter.images)
+        return Message("tool", text, images=converter.images, image_spans=at_the_end) if converter.images else text
+    except ConfigError as error:
+        raise InfrastructureError(f"The tool {name} returned a picture that cannot be used: {error}") from None
     except (_Unwritable, pydantic_core.PydanticSerializationError) as error:
         problem = str(error)
     except UnicodeDecodeError:  # from a model's field
         problem = _NOT_TEXT
     except RecursionError:
         problem = "data that holds itself, or is nested too deeply"
-    raise InfrastructureError(f"The tool {name} returned what an agent cannot read: {problem}. Return text or data.")
+    raise InfrastructureError(
+        f"The tool {name} returned what an agent cannot read: {problem}. Return text, data or a picture."
+    )
 
 
 class _Converter:
@@ -87,6 +100,8 @@ class _Converter:
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
+        self.images: list[Image] = []
+        """The pictures that were inside the value, which now has their numbers in their places."""
 
     def plain(self, value: Any) -> Any:
         if value is None or type(value) in (str, int, bool):
@@ -99,6 +114,11 @@ class _Converter:
             return value if math.isfinite(value) else None if math.isnan(value) else json.dumps(value)
         if isinstance(value, str | int):
             return value
+        if is_image(value):
+            self.images.append(Image(value))
+            return f"[picture {len(self.images)}]"
+        if isinstance(value, Message) and not value.images:
+            return self._object((name, getattr(value, name)) for name in _TEXT_FIELDS)
         if isinstance(value, bytes | bytearray | memoryview):
             return _decoded(bytes(value))
         if isinstance(value, list | tuple):
@@ -175,8 +195,8 @@ class _Converter:
 
     def _from_other(self, value: Any) -> Any:
         kind = type(value).__name__
-        if _is_a(value, "PIL.Image", "Image") or hasattr(value, "savefig"):
-            raise _Unwritable(f"a picture ({kind}), and images are not supported")
+        if hasattr(value, "savefig"):
+            raise _Unwritable(f"a plot ({kind}), which must first be saved as PNG bytes")
         if isinstance(value, io.BufferedIOBase | io.RawIOBase):
             raise _Unwritable(f"a file of bytes ({kind})")
         if isinstance(value, types.SimpleNamespace):

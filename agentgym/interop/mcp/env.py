@@ -16,7 +16,7 @@ import pydantic_core
 from agentgym.base.concurrency import GivenUp, Raised, client_loop
 from agentgym.base.errors import AgentGymError, ConfigError, require_extra, suggest
 from agentgym.base.validation import Seconds, Switch, validate
-from agentgym.core.messages import Schema
+from agentgym.core.messages import Message, Schema
 from agentgym.core.tasks import Data, Task
 from agentgym.gym import grading
 from agentgym.gym.env import Start, not_running
@@ -162,7 +162,7 @@ class McpEnv(ToolEnv):
         """
         return await client_loop().run(self._call_server(name, arguments, None))
 
-    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str:
+    async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str | Message:
         if not isinstance(tool, _ServerTool):
             return await super()._invoke(tool, args, kwargs)
         try:

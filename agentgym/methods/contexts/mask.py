@@ -24,7 +24,9 @@ def mask(history: History, *, turns: PositiveInt = 2, placeholder: str = "[hidde
     hidden_role = "tool" if history.tools else "user"
 
     def masked(exchange: Sequence[Message]) -> list[Message]:
-        return [replace(each, content=placeholder) if each.role == hidden_role else each for each in exchange]
+        return [
+            replace(each, content=placeholder, images=()) if each.role == hidden_role else each for each in exchange
+        ]
 
     older = map(masked, history.exchanges[:-turns])
     return latest_that_fit(history, history.opening, [*older, *history.exchanges[-turns:]])

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from agentgym.base.errors import ConfigError, describe, warn_once
+from agentgym.chat.images.processor import ImageProcessor
+from agentgym.core.images.tokens import has_images, plain_ids
 from agentgym.models.local.activations import dropping_recomputable
 from agentgym.models.local.attention import IMPLEMENTATIONS, Kernel, kernel_mask
 from agentgym.models.local.cpu.attention import tiled_attention
@@ -17,6 +19,7 @@ from agentgym.models.local.layout import Layout, Run
 from agentgym.models.local.masks import dense_mask, to_device
 from agentgym.models.local.passes import JoinedPass, Pass
 from agentgym.models.local.recurrence import branch_mixers, cache_argument
+from agentgym.models.local.vision import Vision, whole_pictures
 from agentgym.models.local.weights.head import Head
 
 T = TypeVar("T")
@@ -33,6 +36,10 @@ def _kernel_for(device: torch.device) -> Kernel | None:
 
         return flex_tree_attention
     return tiled_attention if device.type == "cpu" else None
+
+
+def _cannot_see() -> ConfigError:
+    return ConfigError("A model that cannot see was given an episode with pictures. Choose a vision-language model.")
 
 
 class LanguageModel:
@@ -62,6 +69,7 @@ class LanguageModel:
         """Whether some layers carry a state from token to token."""
         self.head: Head | None = None
         """A second head beside the one that makes logits. Every rank holds all of it."""
+        self.vision: Vision | None = None
         if autocast:
             self._base.get_output_embeddings().float()
         speed_up(self._base)
@@ -78,6 +86,14 @@ class LanguageModel:
     @property
     def trained_with_head(self) -> dict[str, Tensor]:
         return self.trained | (dict(self.head.named_parameters("head")) if self.head else {})
+
+    @property
+    def keeps_pictures_whole(self) -> bool:
+        """Whether all the tokens of a picture must be in one pass."""
+        return bool(self.vision and self.vision.layers_that_look_ahead)
+
+    def add_vision(self, processor: ImageProcessor) -> None:
+        self.vision = Vision(self._base, processor)
 
     def add_head(self, outputs: int) -> Head:
         """The model's head, which is made if it has none with this many outputs."""
@@ -132,15 +148,24 @@ class LanguageModel:
 
     def run_row(self, tokens: Sequence[int], cache: Any = None, *, use_cache: bool = False) -> tuple[Tensor, Any]:
         """Hidden states [tokens, width] of an ordinary sequence, and the model's own cache."""
+        if has_images(tokens):
+            raise _cannot_see()
         output = self._run_body(cache, input_ids=self.tensor([tokens]), use_cache=use_cache)
         return output.last_hidden_state[0], output.get(self._cache_argument)
 
     def run_tree(self, current: Pass) -> Tensor:
         """Hidden states [tokens, width] of the runs that the pass lays out."""
         layout = current.layout
-        inputs = {"input_ids": self.tensor(layout.tokens)[None], "use_cache": True}
+        shows_pictures = has_images(layout.tokens)
+        if shows_pictures and self.vision is None:
+            raise _cannot_see()
+        ids = plain_ids(layout.tokens) if shows_pictures else layout.tokens
+        inputs: dict[str, Any] = {"input_ids": self.tensor(ids)[None], "use_cache": True}
         if self._has_attention:
             inputs |= {"position_ids": self.tensor(layout.depths)[None], "attention_mask": self._masks(layout)}
+        if self.vision:
+            with self._precision():
+                inputs |= self.vision.inputs(layout)
         hidden: Tensor = self._run_body(current, **inputs).last_hidden_state[0]
         return hidden
 
@@ -172,10 +197,14 @@ class LanguageModel:
         kinds = self._layer_types or {"sliding_attention" if window else "full_attention"}
         masks: dict[str, Tensor | None] = dict.fromkeys(kinds | _RECURRENT_LAYERS)
         if kinds & {"full_attention", "hybrid"}:
-            masks["full_attention"] = self._mask(layout, None)
+            masks["full_attention"] = self._mask(self._as_seen_by("full_attention", layout), None)
         if "sliding_attention" in kinds:
-            masks["sliding_attention"] = self._mask(layout, window)
+            masks["sliding_attention"] = self._mask(self._as_seen_by("sliding_attention", layout), window)
         return masks if len(kinds) > 1 or self.is_recurrent else masks[next(iter(kinds))]
+
+    def _as_seen_by(self, kind: str, layout: Layout) -> Layout:
+        looks_ahead = self.vision and kind in self.vision.layers_that_look_ahead and has_images(layout.tokens)
+        return layout.seeing_ahead(whole_pictures(layout.tokens)) if looks_ahead else layout
 
     def _mask(self, layout: Layout, window: int | None) -> Tensor:
         dtype = self.autocast or self._base.dtype

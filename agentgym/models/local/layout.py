@@ -1,5 +1,7 @@
 """Where the tokens of one forward pass stand in a tree, and so which keys each of them sees."""
 
+import bisect
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
@@ -78,7 +80,7 @@ class Span(NamedTuple):
     first: int
     end: int
     is_new: bool
-    """Whether the pass itself makes these keys. Each is then first seen one query later than the one before it."""
+    """Whether each key is first seen one query later than the one before it, as those that the pass makes are."""
 
 
 class Layout:
@@ -122,11 +124,32 @@ class Layout:
         self.spans: IntArray = np.array(_joined(sorted(spans)))
         """A line for each `Span`, in the order of their slots."""
         self.new_slots = ranges([slot_of(run) for run in self.runs], lengths)
+        self.position_shifts: IntArray | None = None
+        """For a model whose positions are not depths, the difference at each token, once it has been worked out."""
 
     @property
     def key_count(self) -> int:
         slot, length, *_ = self.spans[-1].tolist()
         return int(slot + length)
+
+    def seeing_ahead(self, blocks: Sequence[tuple[int, int]]) -> "Layout":
+        """The same, except that the queries of each block, given by its start and length, all see each other."""
+        spans = [Span(*line) for line in self.spans.tolist()]
+        for query, count in blocks:
+            start = int(self.new_slots[query])
+            index = bisect.bisect(spans, start, key=lambda span: span.slot) - 1
+            slot, length, depth, first, end, _ = spans[index]
+            before = start - slot
+            after = before + count
+            parts = [
+                Span(slot, before, depth, first, end, is_new=True),
+                Span(start, count, depth + before, query, end, is_new=False),
+                Span(slot + after, length - after, depth + after, first + after, end, is_new=True),
+            ]
+            spans[index : index + 1] = [part for part in parts if part.length]
+        changed = copy.copy(self)
+        changed.spans = np.array(spans)
+        return changed
 
     def move_on(self, tokens: list[int]) -> None:
         """Become the next step of decoding. Each run must be one token, in the slot after its parent's last."""

@@ -10,12 +10,14 @@ import torch
 
 from agentgym.base.errors import ConfigError
 from agentgym.chat.chat import Chat
+from agentgym.chat.images.processor import ImageProcessor, NoVision
 from agentgym.models.local.language_model import LanguageModel
 from agentgym.models.local.policy import LocalPolicy
 from agentgym.models.local.weights.adapter import Adapter, is_adapter
 from agentgym.models.local.weights.head import load_head
+from agentgym.models.local.weights.image_settings import load_image_processor
 from agentgym.models.local.weights.lora import with_lora
-from agentgym.models.local.weights.pretrained import Pretrained, explaining_failures, train_text_side
+from agentgym.models.local.weights.pretrained import Pretrained, explaining_failures, parts_beside_text, train_text_side
 from agentgym.models.local.weights.saving import is_adapted
 from agentgym.models.settings import ModelSettings
 
@@ -61,21 +63,39 @@ def load_local_model(
         head = load_head(Path(settings.name))
         if settings.chat_template:
             tokenizer.chat_template = Path(settings.chat_template).read_text(encoding="utf-8-sig")
+    images = load_image_processor(module, tokenizer, settings.image_options)
     ends = module.generation_config.eos_token_id
     chat = Chat(
         tokenizer,
         tool_format=settings.tool_format,
         stop_ids=ends if isinstance(ends, list) else [ends],
         template_options=settings.template_options,
+        images=images,
     )
+    if settings.vision == "trained":
+        _train_vision(module, settings, is_sharded=shards is not None)
     if settings.lora_rank and not is_adapted(module):
         module = with_lora(module, settings, seed)
     if shards:
         shards.cut_the_rest(module)
     with shards.running(module) if shards else contextlib.nullcontext():
         model = LanguageModel(module.to(device), autocast=torch.bfloat16 if half else None)
+    if isinstance(images, ImageProcessor) and model.branches:
+        model.add_vision(images)
+    elif isinstance(images, ImageProcessor):
+        chat.images = NoVision("it cannot follow a tree of tokens", "Choose one that can")
     model.head = head and head.to(device)
     return LocalModel(model, chat, local_policy(model, chat, settings))
+
+
+def _train_vision(module: Any, settings: ModelSettings, *, is_sharded: bool) -> None:
+    """Under LoRA it is the adapter that reaches that side."""
+    if is_sharded:
+        raise ConfigError('model.vision="trained" is not supported under torchrun. Use "frozen", or one process.')
+    if not is_adapted(module) and not parts_beside_text(module):
+        raise ConfigError('model.vision="trained" has no effect, since the model reads only text. Remove it.')
+    if not settings.lora_rank:
+        module.requires_grad_(True)
 
 
 def _load(settings: ModelSettings, dtype: torch.dtype, shards: "Shards | None") -> tuple[Any, Any]:
@@ -83,9 +103,10 @@ def _load(settings: ModelSettings, dtype: torch.dtype, shards: "Shards | None") 
     reading = shards.cutting_as_read() if shards else contextlib.nullcontext()
     if not is_adapter(settings.name):
         files = Pretrained(settings.name)
+        text_only = bool(settings.lora_rank) and settings.vision == "auto" and not settings.image_options
         with reading:
             # An adapter goes on the class that PEFT's AutoPeftModelForCausalLM will load it with.
-            module = files.module(dtype, settings.attention, text_only=bool(settings.lora_rank))
+            module = files.module(dtype, settings.attention, text_only=text_only)
         return files.tokenizer(), train_text_side(module)
     adapter = Adapter(settings.name)
     if not settings.lora_rank:

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from agentgym.base.errors import ConfigError
 from agentgym.base.seeds import derive_seed
+from agentgym.core.images.files import images_folder, store_images
 from agentgym.core.tree import Episode, Node, Tree
 from agentgym.core.tree_records import read_record, tree_record
 from agentgym.seams import TaskMemory
@@ -139,7 +140,9 @@ def _without_logprobs(episode: Episode) -> Episode:
 def write_memory(contents: Contents, file: Path) -> None:
     with file.open("w", encoding="utf-8") as lines:
         for task, entry in contents.items():
-            tree = tree_record(Tree("", task, entry.episodes))
+            kept = Tree("", task, entry.episodes)
+            store_images([kept], images_folder(file))
+            tree = tree_record(kept)
             record = {"plays": entry.plays, "successes": entry.successes, "notes": entry.notes, "tree": tree}
             lines.write(json.dumps(record) + "\n")
 
@@ -148,6 +151,6 @@ def read_memory(file: Path) -> Contents:
     contents = {}
     with file.open(encoding="utf-8") as lines:
         for record in map(json.loads, lines):
-            tree = read_record(record["tree"])
+            tree = read_record(record["tree"], images_folder(file))
             contents[tree.task] = TaskMemory(record["plays"], record["successes"], tree.episodes, record["notes"])
     return contents

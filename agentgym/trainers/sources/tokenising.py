@@ -38,8 +38,11 @@ def tokenised(tree: Tree, chat: Chat, tools: Sequence[Schema], context_limit: in
 
 
 def _convert(node: Node, parent: Node | None, chat: Chat, tools: Sequence[Schema], same_tokenizer: bool) -> Node:
-    """Ids that this tokenizer produced stay as they were sampled. Any other node is written from its messages."""
-    if same_tokenizer and node.tokens:
+    """Ids that this tokenizer produced stay as they were sampled. Any other node is written from its messages.
+
+    So is one with a picture, which may take more or fewer tokens under the present settings.
+    """
+    if same_tokenizer and node.tokens and not any(message.images for message in node.messages):
         return replace(node, parent=parent, logprobs=(), source=None, reused=0)
     if parent is None:
         return chat.prompt(node.messages, node.tools or tools)

@@ -11,6 +11,7 @@ from typing import cast
 
 from torch import Tensor
 
+from agentgym.core.images.tokens import end_of_picture
 from agentgym.models.local.caches.cursor import Cursor
 from agentgym.models.local.caches.pool import Pool, PooledPass
 from agentgym.models.local.language_model import LanguageModel
@@ -154,7 +155,8 @@ class PrefixCache:
         for cursor in sorted(cursors, key=lengths.__getitem__):
             for node in self._missing(cursor.place):
                 if budget > 0 and node not in chosen:
-                    part = self._split(node, node.depth + budget) if len(node.tokens) > budget else node
+                    count = end_of_picture(node.tokens, budget)
+                    part = self._split(node, node.depth + count) if len(node.tokens) > count else node
                     chosen[part] = cursor.limit
                     budget -= len(part.tokens)
         return chosen

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from agentgym.core.images.tokens import end_of_picture
 from agentgym.models.local.caches.cursor import Cursor
 from agentgym.models.local.caches.pool import Pool, PooledPass
 from agentgym.models.local.language_model import LanguageModel
@@ -34,17 +35,24 @@ class SoloCache:
     def advance(self, cursors: Sequence[Cursor]) -> tuple[list[int], Tensor]:
         [cursor] = cursors
         tokens = cursor.tokens
-        for first in range(cursor.place or self._go_back(tokens), len(tokens), _PIECE):
-            piece = tokens[first : first + _PIECE]
+        first = cursor.place or self._go_back(tokens)
+        while first < len(tokens):
+            stop = first + _PIECE
+            while _divides_a_picture(tokens, stop):
+                stop += _PIECE
+            piece = tokens[first:stop]
             hidden = self._compute(Run(piece, first, Run(tokens[:first]) if first else None))
-            if len(piece) == _PIECE:
+            if stop <= len(tokens):
                 self._keep(piece)
+            first = stop
         cursor.place = len(tokens)
         return [0], hidden[-1:]
 
     def _go_back(self, prompt: list[int]) -> int:
         """Forget all that a new prompt cannot use, and return the depth from which it must be computed."""
         shared = common_prefix(self._kept, prompt[:-1]) // _PIECE * _PIECE
+        while _divides_a_picture(prompt, shared):
+            shared -= _PIECE
         self._kept_states = {depth: states for depth, states in self._kept_states.items() if depth <= shared}
         start = max(self._kept_states, default=0) if self._model.is_recurrent else shared
         self._states = self._kept_states.get(start, {})
@@ -67,6 +75,10 @@ class SoloCache:
         hidden = self._model.run_tree(current)
         self._states = current.states[run]
         return hidden
+
+
+def _divides_a_picture(tokens: Sequence[int], cut: int) -> bool:
+    return end_of_picture(tokens, cut) != cut
 
 
 class RowCache:

@@ -31,8 +31,10 @@ class Tiles(NamedTuple):
 def plan_tiles(layout: Layout, window: int | None, dtype: torch.dtype) -> Tiles:
     if not window or layout.depths.max() < window:
         window = None
-    _, lengths, *_ = layout.spans.T
+    slots, lengths, *_, are_new = layout.spans.T
     is_long = (lengths >= BLOCK) & (window is None)
+    if is_long.any():  # a query's own key must be in a masked tile, also in a picture that is seen all at once
+        is_long &= (are_new == 1) | ~np.isin(slots, layout.new_slots)
     whole: list[Tile] = []
     diagonal: list[Span] = []
     for slot, length, depth, first, end, is_new in layout.spans[is_long].tolist():

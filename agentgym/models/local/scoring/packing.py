@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from agentgym.core.images.tokens import end_of_picture
 from agentgym.models.local.layout import IntArray, Layout, Run, common_prefix, depth_first
 from agentgym.models.token_rows import TokenRow, bundles_of
 
@@ -24,6 +25,8 @@ class Cutting:
     share: bool
     grain: int = 1
     """Paths branch and are cut only at depths that are multiples of this."""
+    whole_pictures: bool = False
+    """Whether a piece goes over its budget sooner than divide a picture."""
 
 
 @dataclass(eq=False)
@@ -128,7 +131,7 @@ def _cut(leaves: Sequence[Run], cutting: Cutting) -> list[list[Run]]:
     if cutting.budget is None:
         return [[leaf] for leaf in leaves]
     budget = max(cutting.budget - cutting.budget % cutting.grain, cutting.grain)
-    _split_long_runs(leaves, budget, cutting.grain)
+    _split_long_runs(leaves, budget, cutting)
     runs = depth_first(leaves)
     sizes = _subtree_sizes(runs)
     pieces: list[list[Run]] = []
@@ -156,14 +159,16 @@ def _cut(leaves: Sequence[Run], cutting: Cutting) -> list[list[Run]]:
     return pieces
 
 
-def _split_long_runs(leaves: Sequence[Run], budget: int, grain: int) -> None:
+def _split_long_runs(leaves: Sequence[Run], budget: int, cutting: Cutting) -> None:
     """Split runs where the trunk ends, and the trunk's runs into lengths that fit."""
     runs = depth_first(leaves)
     sizes = _subtree_sizes(runs)
     for run in runs:
         trunk_end = run.depth + sizes[run] - budget
-        trunk_end = min(trunk_end + -trunk_end % grain, run.stop)
+        trunk_end = min(trunk_end + -trunk_end % cutting.grain, run.stop)
         for depth in [*range(run.depth + budget, trunk_end, budget), trunk_end]:
+            if cutting.whole_pictures:
+                depth = run.depth + end_of_picture(run.tokens, depth - run.depth)
             if run.depth < depth < run.stop:
                 run.split(depth)
 

@@ -62,7 +62,7 @@ class Scorer:
         if not model.branches:
             return Pack(rows, Cutting(budget=None, share=False))
         grain = SHORTEST_RUN if model.is_recurrent else 1
-        return Pack(rows, Cutting(self.piece_tokens, self.share, grain))
+        return Pack(rows, Cutting(self.piece_tokens, self.share, grain, model.keeps_pictures_whole))
 
     def scores(
         self, model: LanguageModel, pack: Pack[Row], wanted: Wanted | None = None

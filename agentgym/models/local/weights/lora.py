@@ -23,9 +23,11 @@ def with_lora(module: Any, settings: ModelSettings, seed: int) -> Any:
     import peft
 
     everything = settings.lora_targets == "all-linear"
-    names = _linear_layers(module) if everything else list(settings.lora_targets)
+    frozen = [] if settings.vision == "trained" else parts_beside_text(module)
+    known = _linear_layers(module, frozen)
+    names = known if everything else list(settings.lora_targets)
     layers = [name for name in names if name != _EXPERTS]
-    beside_text = "|".join(map(re.escape, parts_beside_text(module)))
+    beside_text = "|".join(map(re.escape, frozen))
     config = peft.LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,  # type: ignore[arg-type]
@@ -34,7 +36,6 @@ def with_lora(module: Any, settings: ModelSettings, seed: int) -> Any:
         exclude_modules=rf"({beside_text})(\..*)?" if beside_text else None,
         task_type="CAUSAL_LM",
     )
-    known = _linear_layers(module)
     with torch.random.fork_rng(devices=[]):  # PEFT draws from the global generator
         torch.default_generator.manual_seed(seed)
         try:
@@ -50,9 +51,9 @@ def _in_layer(name: str) -> str:
     return re.sub(r".*\.\d+\.(?!\d+$)", "", name)
 
 
-def _linear_layers(module: Any) -> list[str]:
-    """All on the text side but the head, routers, and those that an adapter would have no effect on."""
-    beside_text = tuple(f"{name}." for name in parts_beside_text(module))
+def _linear_layers(module: Any, frozen: list[str]) -> list[str]:
+    """All but those of the frozen parts, the head, routers, and those that an adapter would have no effect on."""
+    beside_text = tuple(f"{name}." for name in frozen)
     read_directly = {"dt_proj", "out_proj"} if module.config.model_type in _MAMBA_TYPES else {"dt_proj"}
     names = {
         _in_layer(name)

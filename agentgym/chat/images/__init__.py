@@ -1,0 +1,1 @@
+"""Pictures in a conversation: the tokens that stand for them, and the pixels that a model is given."""
