@@ -130,7 +130,7 @@ def test_a_program_that_cannot_start_stops_the_run(source, options, message):
         ({"n": 2}, "n=2"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": [ECHO], "tool_choice": "required"}, "tool_choice"),
-        ({"extra_body": {"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}}, "only text"),
+        ({"extra_body": {"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}}, "fetches no URL"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_not_blamed_on_the_model(options, message):
@@ -144,7 +144,7 @@ def test_the_server_refuses_bad_requests_and_goes_on_and_is_gone_afterwards():
     def run(prompt, base_url, api_key):
         url, good = f"{base_url}/chat/completions", {"messages": [user("a")]}
         with httpx.Client(headers={"Authorization": f"Bearer {api_key}"}, trust_env=False) as http:
-            bad = [b"{", b"[]", b'{"messages": []}', b'{"messages": [{"role": "king"}]}', b" " * (4 * 2**20 + 1)]
+            bad = [b"{", b"[]", b'{"messages": []}', b'{"messages": [{"role": "king"}]}', b" " * (64 * 2**20 + 1)]
             seen["replies"] = [http.post(url, content=content) for content in bad] + [
                 http.post(url, json=good | {"max_tokens": 0}),
                 http.post(url, json=good, headers={"Authorization": "Bearer other"}),

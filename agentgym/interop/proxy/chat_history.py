@@ -69,5 +69,5 @@ def _as_read_back(call: ToolCall) -> ToolCall:
 def _key(message: Message) -> object:
     """What must be the same for two messages to count as one. Clients respace replies, and rename calls."""
     if message.role != "assistant":
-        return message.role, message.content
+        return message.role, message.parts
     return message.content.split(), [(call.name, call.error or call.arguments) for call in message.tool_calls]

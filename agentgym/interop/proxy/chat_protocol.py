@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from agentgym.base.errors import AgentGymError
-from agentgym.core.messages import ChatReply, ChatRequest, Message, Schema, ToolCall, before_stop
+from agentgym.base.errors import AgentGymError, ConfigError
+from agentgym.core.images.content import Part, join_parts
+from agentgym.core.images.image import Image, from_url
+from agentgym.core.messages import ChatReply, ChatRequest, Message, Schema, ToolCall, before_stop, with_content
 
 MODEL = "agentgym"
 
@@ -35,9 +37,31 @@ class Unsupported(BadRequest):
     """A request for something that the proxy cannot give, whatever the model writes."""
 
 
+class _Link(BaseModel):
+    url: str
+
+
 class _Part(BaseModel):
     type: str
     text: str = ""
+    image_url: _Link | str | None = None
+
+    def read(self, pictures: dict[str, Image]) -> Part:
+        if self.type == "text":
+            return self.text
+        if self.type != "image_url":
+            raise Unsupported(
+                f"The proxy takes text and image_url parts, and a message has one of type {self.type!r:.40}."
+            )
+        url = self.image_url.url if isinstance(self.image_url, _Link) else self.image_url or ""
+        if not url.startswith("data:"):
+            raise Unsupported(
+                f"The proxy reads no file and fetches no URL, and a picture is given as {url!r:.60}. "
+                "Send its bytes in a base64 data: URL."
+            )
+        if url not in pictures:
+            pictures[url] = from_url(url)
+        return pictures[url]
 
 
 class _Function(BaseModel):
@@ -56,15 +80,17 @@ class _Message(BaseModel):
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
-    def read(self) -> Message:
+    def read(self, pictures: dict[str, Image]) -> Message:
         parts = self.content if isinstance(self.content, list) else [_Part(type="text", text=self.content or "")]
-        if other := next((part.type for part in parts if part.type != "text"), None):
-            raise Unsupported(f"The proxy takes only text, and a message has a part of type {other!r:.40}.")
-        text = "\n".join(part.text for part in parts)
         calls = [ToolCall.from_raw(c.function.name, c.function.arguments, c.id) for c in self.tool_calls or ()]
         if self.role == "tool":
-            return Message("tool", text, call_id=self.tool_call_id or "")
-        return Message("system" if self.role == "developer" else self.role, text, tuple(calls))
+            message = Message("tool", call_id=self.tool_call_id or "")
+        else:
+            message = Message("system" if self.role == "developer" else self.role, tool_calls=tuple(calls))
+        try:
+            return with_content(message, join_parts(part.read(pictures) for part in parts))
+        except ConfigError as error:
+            raise Unsupported(str(error)) from None
 
 
 class _Parameters(BaseModel):
@@ -111,7 +137,8 @@ class ClientRequest:
     one_call: bool
 
 
-def read_body(data: bytes) -> ClientRequest:
+def read_body(data: bytes, pictures: dict[str, Image]) -> ClientRequest:
+    """`pictures` has those of earlier requests by their URLs, and gains the new ones, so that each is decoded once."""
     try:
         raw = json.loads(data)
         body = _Body.model_validate(raw)
@@ -129,7 +156,7 @@ def read_body(data: bytes) -> ClientRequest:
     if any(re.search(r"[\ud800-\udfff]", stop) for stop in stops):  # it would fail the sampler's whole batch
         raise BadRequest("stop: a stop string holds half of a surrogate pair, which no reply can.")
     request = ChatRequest(
-        tuple(message.read() for message in body.messages),
+        tuple(message.read(pictures) for message in body.messages),
         tools=() if raw.get("tool_choice") == "none" else tuple(map(_schema, raw.get("tools") or ())),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         stop=tuple(filter(None, stops)),

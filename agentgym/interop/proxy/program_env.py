@@ -11,13 +11,13 @@ from agentgym.base.access import Access
 from agentgym.base.errors import ConfigError, InfrastructureError, require_extra, suggest
 from agentgym.base.validation import Seconds, Switch, validate
 from agentgym.core.messages import Action, Message, observation_entry, observation_text
-from agentgym.core.tasks import Data, Task, load_tasks, prompt_as_text
+from agentgym.core.tasks import Data, Task, load_tasks, prompt_as_text, task_images
 from agentgym.gym import grading
 from agentgym.gym.env import Env, Info, Start, Step, not_running
 from agentgym.interop.proxy.chat_history import History
 from agentgym.interop.proxy.chat_protocol import as_sent, completion
 from agentgym.interop.proxy.programs import Exit, ProgramInput, ProgramSource, read_program
-from agentgym.interop.proxy.server import PendingRequest, Proxy
+from agentgym.interop.proxy.server import MAX_REQUEST_BYTES, PendingRequest, Proxy
 from agentgym.interop.web import running
 
 
@@ -32,7 +32,8 @@ class ProgramEnv(Env):
         program: A command, which reads the prompt from standard input or as an argument `"{prompt}"` and prints
             its answer. It finds the model through `OPENAI_BASE_URL` and `OPENAI_API_KEY`. The program may also be
             `function(prompt, base_url, api_key)`, sync or async, which returns the answer, or such a function's
-            import path, as in `"agent.py:run"`.
+            import path, as in `"agent.py:run"`. If the tasks have pictures, a function gets them as its keyword
+            `images`, and a command finds their paths as JSON in `AGENTGYM_IMAGES`.
         data: A task file, `hf:NAME[:CONFIG]:SPLIT`, a list of rows, or another environment's `tasks`.
         reward: `reward(output, task)`, or a dict of them by name. The default is an exact match with `answer`.
         success: `success(output, task)`. By default an outcome reward of at least 1 is a success.
@@ -40,6 +41,7 @@ class ProgramEnv(Env):
         keep_env: Environment variables that a command gets although they look like API keys.
         replayable: Whether the same replies always make the program do the same, and running it again is harmless.
             Tree samplers need this.
+        shows_images: Whether the program sends pictures of its own, so that a model is checked for that at the start.
         heldout: The share of tasks to hold out, or a second task file.
         prompt_field: The column that holds the prompt, if not `prompt` or `question`.
         timeout: Seconds that the program may work without making a request or ending, or None.
@@ -63,6 +65,7 @@ class ProgramEnv(Env):
         fields: Sequence[str] = (),
         keep_env: Sequence[str] = (),
         replayable: bool = False,
+        shows_images: bool = False,
         heldout: float | Data | None = None,
         prompt_field: str | None = None,
         timeout: float | None = 600.0,
@@ -70,13 +73,15 @@ class ProgramEnv(Env):
     ) -> None:
         require_extra("serve", "Running your own agent", "uvicorn")
         self._fields = _names("fields", fields)
-        self._program = read_program(program, self._fields, _names("keep_env", keep_env))
+        self.tasks = tasks = load_tasks(data, heldout=heldout, prompt_field=prompt_field)
+        has_images = any(map(task_images, tasks))
+        self._program = read_program(program, self._fields, _names("keep_env", keep_env), has_images)
+        self.shows_images = validate("shows_images", shows_images, Switch)
         self._reward = grading.by_name(reward or "exact", "reward", "outcome")
         self._success = success
         self.replayable = validate("replayable", replayable, Switch)
         self.timeout = validate("timeout", timeout, Seconds)
         self.reward_timeout = validate("reward_timeout", reward_timeout, Seconds)
-        self.tasks = tasks = load_tasks(data, heldout=heldout, prompt_field=prompt_field)
         grading.check_answers(self._reward.values(), tasks)
         self._shown(tasks[0])
         self._run: asyncio.Task[Exit] | None = None
@@ -97,7 +102,8 @@ class ProgramEnv(Env):
             how = event.crash or f"ended. {self._program.advice}"
             raise ConfigError(f"On task {self.task.id}, before its first request, the program {how}")
         observation, asked = self._observe(event)
-        return observation, info | asked
+        of_task = {key: value for key, value in info.items() if key not in ("messages", "images")}
+        return observation, of_task | asked  # the model sees only what the program sends
 
     async def astep(self, action: Action) -> Step:
         """Give the program the action as its reply, and wait for its next request or its end."""
@@ -139,9 +145,9 @@ class ProgramEnv(Env):
     async def _serve(self, proxy: Proxy, task: Task) -> Exit:
         key = f"sk-agentgym-{secrets.token_hex(16)}"
         try:
-            async with running(proxy, Access(token=key)) as url:
+            async with running(proxy, Access(token=key, max_bytes=MAX_REQUEST_BYTES)) as url:
                 try:
-                    given = ProgramInput(prompt_as_text(task), self._shown(task), f"{url}/v1", key)
+                    given = ProgramInput(prompt_as_text(task), self._shown(task), f"{url}/v1", key, task_images(task))
                     return await self._program.run(given)
                 finally:
                     proxy.close()  # before the server stops, since that waits for every open request
@@ -169,7 +175,10 @@ class ProgramEnv(Env):
         self._waiting = waiting
         self.tools = waiting.asked.request.tools
         request = self._history.place(waiting.asked.request)
-        return observation_text(request.messages), {"request": request}
+        info: Info = {"request": request}
+        if images := [image for message in request.messages for image in message.images]:
+            info["images"] = images
+        return observation_text(request.messages), info
 
     async def _grade(self, output: str, transcript: Sequence[Message]) -> Info:
         """The transcript is the program's last request, with its reply."""

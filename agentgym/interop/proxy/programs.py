@@ -11,8 +11,10 @@ import shlex
 import shutil
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from agentgym.base.access import LOOPBACK
@@ -20,6 +22,7 @@ from agentgym.base.concurrency import Raised, call_limited, finish_anyway, is_as
 from agentgym.base.errors import ConfigError, InfrastructureError, describe
 from agentgym.base.home_thread import HomeThread
 from agentgym.base.imports import load_object
+from agentgym.core.images.image import Image
 
 ProgramSource: TypeAlias = str | Sequence[str | os.PathLike[str]] | Callable[..., Any]
 
@@ -36,6 +39,7 @@ class ProgramInput:
     fields: Mapping[str, Any]
     base_url: str
     api_key: str
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -47,26 +51,33 @@ class Exit:
 
 
 def read_program(
-    source: ProgramSource, fields: Sequence[str], keep_env: Sequence[str]
+    source: ProgramSource, fields: Sequence[str], keep_env: Sequence[str], has_images: bool
 ) -> "CommandProgram | FunctionProgram":
     if isinstance(source, str) and _FUNCTION.fullmatch(source):
         source = load_object(source)
-    return FunctionProgram(source, fields) if callable(source) else CommandProgram(source, keep_env)
+    return FunctionProgram(source, fields, has_images) if callable(source) else CommandProgram(source, keep_env)
 
 
 class FunctionProgram:
-    def __init__(self, function: Callable[..., Any], fields: Sequence[str]) -> None:
+    def __init__(self, function: Callable[..., Any], fields: Sequence[str], has_images: bool) -> None:
+        """`has_images` is whether any task has a picture. A field named "images" takes the place of the pictures."""
         self._function = function
+        self._gets_images = has_images and "images" not in fields
         self.killable = is_async(function)
         self.advice = "It must make its client with the base URL and the key that it is given."
+        keywords = [*fields, "images"] if self._gets_images else fields
         try:
-            inspect.signature(function).bind("prompt", "base_url", "api_key", **dict.fromkeys(fields))
+            inspect.signature(function).bind("prompt", "base_url", "api_key", **dict.fromkeys(keywords))
         except TypeError as error:
-            signature = ", ".join(["prompt", "base_url", "api_key", *(f"{name}=..." for name in fields)])
-            raise ConfigError(f"The program is called as function({signature}), and cannot be: {error}.") from None
+            signature = ", ".join(["prompt", "base_url", "api_key", *(f"{name}=..." for name in keywords)])
+            problem = f"The program is called as function({signature}), and cannot be: {error}."
+            if self._gets_images:
+                problem += ' The tasks have pictures, so it needs a parameter "images".'
+            raise ConfigError(problem) from None
 
     async def run(self, given: ProgramInput) -> Exit:
-        call = functools.partial(self._function, given.prompt, given.base_url, given.api_key, **given.fields)
+        keywords = {**given.fields, "images": list(given.images)} if self._gets_images else given.fields
+        call = functools.partial(self._function, given.prompt, given.base_url, given.api_key, **keywords)
         try:
             result = await call_limited(call, None, None if self.killable else HomeThread())
         except Raised as raised:
@@ -98,14 +109,16 @@ class CommandProgram:
         self._keep_env = keep_env
 
     async def run(self, given: ProgramInput) -> Exit:
+        with _as_files(given.images) as paths:
+            return await self._run(given, self._environment(given) | {"AGENTGYM_IMAGES": json.dumps(paths)})
+
+    async def _run(self, given: ProgramInput, environment: Mapping[str, str]) -> Exit:
         words = [given.prompt if word == _PROMPT else word for word in self._words]
         loop = asyncio.get_running_loop()
         output = _Output()
         async with contextlib.AsyncExitStack() as afterwards, _process_group() as group:
             try:
-                process, _ = await loop.subprocess_exec(
-                    lambda: output, *words, env=self._environment(given), process_group=group
-                )
+                process, _ = await loop.subprocess_exec(lambda: output, *words, env=environment, process_group=group)
             except (OSError, ValueError) as error:
                 raise ConfigError(f'The program "{words[0]}" could not be started: {describe(error)}') from error
             afterwards.callback(process.close)
@@ -158,6 +171,19 @@ class _Output(asyncio.SubprocessProtocol):
 
     def text(self, fd: int) -> str:
         return self._streams[fd].decode(errors="replace").strip()
+
+
+@contextlib.contextmanager
+def _as_files(images: Sequence[Image]) -> Iterator[list[str]]:
+    """The paths of files that hold the pictures, and are removed on leaving."""
+    if not images:
+        yield []
+        return
+    with tempfile.TemporaryDirectory(prefix="agentgym-", ignore_cleanup_errors=True) as folder:
+        files = [Path(folder, f"{number}.{image.format}") for number, image in enumerate(images, 1)]
+        for file, image in zip(files, images, strict=True):
+            file.write_bytes(image)
+        yield list(map(str, files))
 
 
 @contextlib.asynccontextmanager

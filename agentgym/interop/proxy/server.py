@@ -5,10 +5,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from agentgym.core.images.image import Image
 from agentgym.interop.proxy.chat_protocol import MODEL, BadRequest, ClientRequest, Unsupported, events, read_body
 from agentgym.interop.web import Event, Receive, Send
 
 MAX_WAITING = 256
+MAX_REQUEST_BYTES = 64 * 2**20  # each request repeats all of its conversation's pictures
 _ENDED = "The episode has ended."
 
 
@@ -30,6 +32,7 @@ class Proxy:
         self.unsupported: str | None = None
         """Why the latest request was refused, if the program would fare no better with another model."""
         self._waiting: list[PendingRequest] = []
+        self._pictures: dict[str, Image] = {}
         self._changed = asyncio.Event()
         self._closed = False
 
@@ -72,7 +75,7 @@ class Proxy:
             raise Unsupported(f"The proxy serves POST /v1/chat/completions and GET /v1/models, not {path!r:.80}.")
         self.unsupported = None
         event = await receive()
-        asked = read_body(event.get("body", b""))  # the guard has read it whole
+        asked = read_body(event.get("body", b""), self._pictures)  # the guard has read it whole
         whole = await self._wait(asked, receive)
         if asked.stream:
             return b"text/event-stream", "".join(events(whole, asked)).encode()
