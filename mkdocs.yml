@@ -17,12 +17,14 @@ nav:
   - Environments:
       - environments.md
       - tools.md
+      - images.md
       - conversations.md
       - multiplayer.md
       - checking.md
       - tasks.md
       - sandboxes.md
       - coding.md
+      - browser.md
       - catalogue.md
       - interop.md
       - own-agent.md

@@ -17,7 +17,7 @@ import trl
 import agentgym
 from agentgym.chat.chat import Chat
 from agentgym.core.completion import Completion
-from agentgym.gym.steps import read_step
+from agentgym.gym.steps import read_start, read_step
 from agentgym.methods.tasks.shuffled import shuffled
 
 # Room for the longest workload's tokens, in pages small enough that short prompts share some.
@@ -34,9 +34,9 @@ class Game:
 
     def __init__(self, recipe, chat, task):
         self.env, self.chat, self.reward, self.ended = make_env(recipe), chat, 0.0, False
-        observation, _ = self.env.reset(seed=0, options={"task": task})
+        first = read_start(*self.env.reset(seed=0, options={"task": task}))
         system = [agentgym.Message("system", self.env.system_prompt)] if self.env.system_prompt else []
-        self.node = chat.prompt([*system, *self.env.examples, agentgym.Message("user", observation)], self.env.tools)
+        self.node = chat.prompt([*system, *self.env.examples, first], self.env.tools)
 
     def play(self, tokens):
         self.node = self.chat.action(self.node, Completion(tuple(tokens), (), "stop"), self.env.tools)

@@ -17,6 +17,7 @@ for _id, _factory, _needs in [
     ("Math-v0", "envs.maths.env:Math", ["sandbox", "data", "extra:math"]),
     ("Minesweeper-v0", "envs.games.minesweeper:Minesweeper", []),
     ("Minesweeper-v1", "envs.games.minesweeper:MinesweeperV1", []),
+    ("MiniWoB-v0", "envs.miniwob.env:MiniWoB", ["chromium", "extra:miniwob"]),
     ("Mix-v0", "gym.mix:Mix", []),
     ("Mix-v1", "gym.mix:MixV1", []),
     ("Points24-v0", "envs.games.points24:Points24", []),
@@ -34,6 +35,7 @@ for _id, _factory, _needs in [
     ("TextArena-v1", "envs.adapters.textarena:TextArenaV1", ["extra:textarena"]),
     ("TextArenaMatch-v0", "envs.adapters.textarena_match:TextArenaMatch", ["extra:textarena"]),
     ("TicTacToe-v0", "envs.matches.tic_tac_toe:TicTacToe", []),
+    ("Zoom-v0", "envs.zoom:Zoom", []),
 ]:
     register(_id, f"agentgym.{_factory}", needs=_needs)
     publish_to_gymnasium(_id)

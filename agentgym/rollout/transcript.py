@@ -29,6 +29,10 @@ def message_text(message: Message) -> str:
     return "\n".join(filter(None, [message.reasoning, message.warning, message.content, *calls]))
 
 
+def _shown(message: Message) -> str:
+    return "\n".join(filter(None, [*("[picture]" for _ in message.images), shorten(message.text, _SHOWN_CHARS)]))
+
+
 def verdict(success: bool, reward: float, ending: str) -> Text:
     how = "" if ending == "terminated" else f" ({ending.replace('_', ' ')})"
     return Text(
@@ -39,14 +43,12 @@ def verdict(success: bool, reward: float, ending: str) -> Text:
 def transcript(episode: Episode) -> Text:
     """The task, each turn as the agent wrote it, and the result. Long messages lose their middle."""
     other = "simulated user" if episode.user else "user"
-    lines = [spoken_line(other, shorten(episode.prompt.messages[-1].text, _SHOWN_CHARS))] if episode.prompt else []
+    lines = [spoken_line(other, _shown(episode.prompt.messages[-1]))] if episode.prompt else []
     for turn in episode.turns:
         written = turn.action.text if turn.action.tokens else message_text(turn.action.messages[0])
         lines.append(spoken_line("assistant", shorten(written, _SHOWN_CHARS)))
         for message in turn.observation.messages if turn.observation else ():
-            lines.append(
-                spoken_line(other if message.role == "user" else message.role, shorten(message.text, _SHOWN_CHARS))
-            )
+            lines.append(spoken_line(other if message.role == "user" else message.role, _shown(message)))
     if episode.error is not None:
         lines.append(Text(f"error: {printable(episode.error)}", "bold red"))
     else:

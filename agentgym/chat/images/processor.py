@@ -41,8 +41,8 @@ class ImageProcessor:
         family = FAMILIES[config.model_type]
         self.mark = family.mark(config, self._spell)
         """The token that the chat template writes for a picture."""
-        before, after = family.around(config, self._spell)
-        self.marked = before + self.mark + after
+        self._before, self._after = family.around(config, self._spell)
+        self.marked = self._before + self.mark + self._after
         """All that it writes."""
 
     def pixels(self, image: Image) -> Mapping[str, Any]:
@@ -74,7 +74,7 @@ class ImageProcessor:
         spans = []
         for image, piece in zip(images_in(messages), pieces, strict=True):
             written = self.shape(image).text
-            spans.append((len(expanded), len(expanded) + len(written)))
+            spans.append((len(expanded) - len(self._before), len(expanded) + len(written) + len(self._after)))
             expanded += written + piece
         return expanded, spans
 

@@ -10,18 +10,18 @@ from gymnasium.envs.toy_text.frozen_lake import DOWN, LEFT, RIGHT, UP, FrozenLak
 from numpy.typing import NDArray
 
 from agentgym.base.validation import Switch, validate, whole_number
-from agentgym.core.messages import Action
+from agentgym.core.messages import Action, Message
 from agentgym.core.tasks import Task
+from agentgym.envs.games.board_pictures import Observation
 from agentgym.envs.games.boards import (
     ASK_DIRECTION,
     DIRECTIONS,
-    WHICH_WAY,
     draw,
     neighbour,
     random_direction,
     read_direction,
 )
-from agentgym.envs.games.game import CACHED_PUZZLES, Game, MoveResult, Progress, draw_for, malformed, task_random
+from agentgym.envs.games.game import CACHED_PUZZLES, BoardGame, MoveResult, Progress, draw_for, malformed, task_random
 from agentgym.envs.options import at_difficulty
 from agentgym.envs.turn_rewards import EqualWins
 
@@ -105,7 +105,7 @@ def _win_chances(rules: FrozenLakeEnv, turns: int) -> NDArray[np.float64]:
     return np.stack(chances)
 
 
-class FrozenLake(Game):
+class FrozenLake(BoardGame):
     """Walk to the goal, round the holes.
 
     Args:
@@ -113,29 +113,40 @@ class FrozenLake(Game):
         slippery: Whether two moves in three go sideways, as in Gymnasium. A win cannot then be forced.
         max_turns: By default from 6 to 28 by difficulty, or 50 if slippery. At most 1,000.
         turn_reward: What the moves of a shortest path earn together.
+        observation: "text", or "image" to show the lake as a picture.
     """
 
     _reward_name = "progress"
 
     def __init__(
-        self, difficulty: int = 1, *, slippery: bool = False, max_turns: int | None = None, turn_reward: float = 0.2
+        self,
+        difficulty: int = 1,
+        *,
+        slippery: bool = False,
+        max_turns: int | None = None,
+        turn_reward: float = 0.2,
+        observation: Observation = "text",
     ) -> None:
+        self._choose_observation(observation)
         self._setting = at_difficulty(difficulty, _SETTINGS)
         self.slippery = validate("slippery", slippery, Switch)
         super().__init__(max_turns, _SLIPPERY_TURNS if slippery else self._setting.turns, turn_reward)
         validate("max_turns", self.max_turns, whole_number(1, _MOST_TURNS))
 
-    def _begin(self) -> str:
+    def _begin(self) -> str | Message:
         self._puzzle = _lake(self.task, self._setting, self.slippery)
         self._cell = self._puzzle.tiles.index("S")
         self._progress = Progress(self._puzzle.distances[self._cell])
         slips = (
             " The ice is slippery: you go as you chose or to either side, all equally often." if self.slippery else ""
         )
-        return (
-            f"You are P. Reach G in {self.max_turns} moves, and avoid the holes (H).{slips}\n"
-            f"{self._board()}\n{WHICH_WAY}"
-        )
+        if self.shows_images:
+            rules = (
+                f"You are the red disc. Reach the green square in {self.max_turns} moves, and avoid the black holes."
+            )
+        else:
+            rules = f"You are P. Reach G in {self.max_turns} moves, and avoid the holes (H)."
+        return self._opening(rules + slips, self._board())
 
     def _board(self) -> str:
         cells = [tile if tile in "GH" else "." for tile in self._puzzle.tiles]
@@ -157,7 +168,7 @@ class FrozenLake(Game):
         progress = self._progress.reach(self._puzzle.distances.get(self._cell))
         reward_share = progress if well_chosen else 0.0
         if not ended:
-            return MoveResult(self._board(), reward_share)
+            return self._showing(self._board(), reward_share)
         if reward:
             return MoveResult("You reached the goal.", reward_share, won=True)
         return MoveResult("You fell in a hole.", lost=True)

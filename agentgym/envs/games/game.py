@@ -7,8 +7,11 @@ from typing import Any, TypeVar
 
 from agentgym.base.seeds import derive_fraction, derive_seed
 from agentgym.base.validation import validate, whole_number
-from agentgym.core.messages import Action, Message, observation_entry
+from agentgym.core.images.image import Image
+from agentgym.core.messages import Action, Message, observation_info
 from agentgym.core.tasks import Split, Task
+from agentgym.envs.games.board_pictures import Observation, board_picture
+from agentgym.envs.games.boards import WHICH_WAY
 from agentgym.envs.turn_rewards import EqualWins, check_total
 from agentgym.gym.env import Env, Info, Start, Step, not_running
 
@@ -28,6 +31,7 @@ class MoveResult:
     won: bool = False
     lost: bool = False
     error: str | None = None
+    image: Image | None = None
 
 
 def malformed(advice: str) -> MoveResult:
@@ -50,7 +54,7 @@ class Game(Env):
         self._reward_total = self.turn_reward
         self._turns_left = 0
 
-    def _begin(self) -> str:
+    def _begin(self) -> str | Message:
         """Set up `self.task` and return the prompt."""
         raise NotImplementedError
 
@@ -61,7 +65,8 @@ class Game(Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         _, info = super().reset(seed=seed, options=options)
         self._turns_left = self.max_turns
-        return self._begin(), info
+        first = self._begin()
+        return (first, info) if isinstance(first, str) else (first.content, info | observation_info([first]))
 
     def step(self, action: Action) -> Step:
         if not self._turns_left:
@@ -70,15 +75,30 @@ class Game(Env):
         self._turns_left -= 1
         result = self._play(reply)
         earned = self.turn_reward * result.reward_share
-        info: Info = {
-            "messages": [observation_entry(Message("user", result.text, error=result.error))],
-            "turn_rewards": {self._reward_name: earned},
-        }
+        shown = Message("user", result.text, error=result.error, images=[result.image] if result.image else ())
+        info: Info = {**observation_info([shown]), "turn_rewards": {self._reward_name: earned}}
         # Running out of turns is a loss by the game's own rules, so it terminates and does not truncate.
         if result.won or result.lost or not self._turns_left:
             self._turns_left = 0
             info |= {"outcome_rewards": {"outcome": float(result.won)}, "success": result.won}
         return result.text, earned + result.won, not self._turns_left, False, info
+
+
+class BoardGame(Game):
+    """A walk on a board, which the agent is shown as text or as a picture."""
+
+    def _choose_observation(self, observation: Observation) -> None:
+        self.shows_images = validate("observation", observation, Observation) == "image"
+
+    def _opening(self, rules: str, board: str) -> str | Message:
+        if not self.shows_images:
+            return f"{rules}\n{board}\n{WHICH_WAY}"
+        return Message("user", f"{rules}\n{WHICH_WAY}", images=[board_picture(board)])
+
+    def _showing(self, board: str, reward_share: float) -> MoveResult:
+        if not self.shows_images:
+            return MoveResult(board, reward_share)
+        return MoveResult(WHICH_WAY, reward_share, image=board_picture(board))
 
 
 class Progress:

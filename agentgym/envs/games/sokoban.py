@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from agentgym.base.errors import ConfigError
-from agentgym.core.messages import Action
+from agentgym.core.messages import Action, Message
 from agentgym.core.tasks import DEFAULT_HELDOUT, Task, load_tasks
-from agentgym.envs.games.boards import ASK_DIRECTION, DIRECTIONS, WHICH_WAY, random_direction, read_direction
+from agentgym.envs.games.board_pictures import Observation
+from agentgym.envs.games.boards import ASK_DIRECTION, DIRECTIONS, random_direction, read_direction
 from agentgym.envs.games.boxoban import read_levels
-from agentgym.envs.games.game import CACHED_PUZZLES, Game, MoveResult, Progress, draw_for, malformed, task_random
+from agentgym.envs.games.game import CACHED_PUZZLES, BoardGame, MoveResult, Progress, draw_for, malformed, task_random
 from agentgym.envs.games.sokoban_rules import Distances, Position, Room, each_cell, layers, parse_level
 from agentgym.envs.options import at_difficulty
 
@@ -63,7 +64,7 @@ _solve_large = functools.lru_cache(32)(Distances)
 _one_search_at_a_time = threading.Lock()
 
 
-class Sokoban(Game):
+class Sokoban(BoardGame):
     """Push every box on to a goal. A box cannot be pulled, so a wrong push can lose the game.
 
     Args:
@@ -72,6 +73,7 @@ class Sokoban(Game):
         heldout: The share of `data` to hold out, by default a tenth, or a second file or folder to hold out whole.
         max_turns: By default from 6 to 50 by difficulty, or 120 with `data`.
         turn_reward: What the moves of a shortest solution earn together. At 0, only the oracle searches.
+        observation: "text", or "image" to show the room as a picture.
     """
 
     _reward_name = "progress"
@@ -84,7 +86,9 @@ class Sokoban(Game):
         heldout: float | str | os.PathLike[str] | None = None,
         max_turns: int | None = None,
         turn_reward: float = 0.2,
+        observation: Observation = "text",
     ) -> None:
+        self._choose_observation(observation)
         self._setting: _Setting | None = None
         if data is None:
             if heldout is not None:
@@ -99,15 +103,22 @@ class Sokoban(Game):
             self.blocking = True  # a search can take seconds
         super().__init__(max_turns, self._setting.turns if self._setting else _FILE_TURNS, turn_reward)
 
-    def _begin(self) -> str:
+    def _begin(self) -> str | Message:
         level = _generate(self.task, self._setting) if self._setting else parse_level(self.task.prompt.split("\n"))
         self._puzzle, self._position = level
         self._distances: Distances | None = None
         self._progress = Progress(self._distance(self._position) if self.turn_reward else None)
-        return (
-            f"You are P. Push each box (B) on to a goal (G) in {self.max_turns} moves. # and the edge are walls, "
-            f"* is a box on a goal, + is you on one.\n{self._puzzle.draw(self._position)}\n{WHICH_WAY}"
-        )
+        if self.shows_images:
+            rules = (
+                f"You are the red disc. Push each brown box on to a green goal in {self.max_turns} moves. "
+                "The dark squares and the edge are walls."
+            )
+        else:
+            rules = (
+                f"You are P. Push each box (B) on to a goal (G) in {self.max_turns} moves. # and the edge are walls, "
+                "* is a box on a goal, + is you on one."
+            )
+        return self._opening(rules, self._puzzle.draw(self._position))
 
     def _distance(self, position: Position) -> int | None:
         if self._distances is None:
@@ -129,7 +140,7 @@ class Sokoban(Game):
             return MoveResult("Solved.", reward_share, won=True)
         if position.boxes & ~room.live:
             return MoveResult("A box can no longer reach a goal.", lost=True)
-        return MoveResult(room.draw(position), reward_share)
+        return self._showing(room.draw(position), reward_share)
 
     def oracle(self) -> Action:
         distances = {move: self._distance(self._puzzle.move(self._position, move)) for move in DIRECTIONS}

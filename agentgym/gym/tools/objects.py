@@ -66,6 +66,7 @@ class _DeclaredTool(Tool):
     ) -> None:
         self.function = function
         self.is_method = False
+        self.shows_images = getattr(owner, "output_type", None) == "image"
         self.is_async = is_async(function)
         self.name = re.sub(r"\W|^(?=\d)", "_", owner.name)  # some formats write a call as Python does
         parameters = {"type": "object", "properties": {}} | without_titles(parameters)

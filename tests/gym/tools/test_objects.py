@@ -80,8 +80,8 @@ def test_a_langchain_tool_that_is_only_async_is_awaited():
     assert called(Awaited(), count=1) == "awaited 1"
 
 
-class Painter(SmolagentsTool):
-    output_type = "image"
+class Singer(SmolagentsTool):
+    output_type = "audio"
 
 
 class Injected(LangChainTool):
@@ -91,7 +91,7 @@ class Injected(LangChainTool):
 
 @pytest.mark.parametrize(
     ("tool", "message"),
-    [(Painter(), 'of type "image"'), (Injected(), "to inject user"), (LangChainTool, r"LangChainTool\(\)")],
+    [(Singer(), 'of type "audio"'), (Injected(), "to inject user"), (LangChainTool, r"LangChainTool\(\)")],
 )
 def test_a_tool_object_that_could_not_work_is_refused(tool, message):
     with pytest.raises(ConfigError, match=message):

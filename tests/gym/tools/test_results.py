@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import pydantic
 import pytest
-from PIL import Image
 
 import agentgym
 from agentgym import InfrastructureError, ToolCall
@@ -116,9 +115,8 @@ def holding_itself():
 @pytest.mark.parametrize(
     ("value", "named"),
     [
-        (PNG, "10 bytes that are not UTF-8 text"),
-        ({"plots": [bytearray(PNG)]}, "10 bytes that are not UTF-8 text"),
-        (Shelf([Image.new("RGB", (1, 1))], False), r"a picture \(Image\)"),
+        (PNG[1:], "9 bytes that are not UTF-8 text"),
+        ({"plots": [bytearray(PNG)]}, "A picture is damaged"),
         (pydantic.RootModel[bytes](PNG), "bytes that are not UTF-8 text"),
         (io.BytesIO(PNG), r"a file of bytes \(BytesIO\)"),
         ([threading.Lock()], "an object of class lock"),
@@ -132,7 +130,7 @@ def test_what_has_no_text_is_an_error_that_names_the_tool(value, named):
         read(value)
 
 
-def test_check_fails_a_tool_that_returns_a_picture():
+def test_check_fails_a_tool_that_returns_a_damaged_picture():
     def plot() -> bytes:
         """Draw a chart."""
         return PNG
