@@ -3,13 +3,16 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from agentgym.agents.text_agent import TextAgent
 from agentgym.chat.formats import attempts_a_call
 from agentgym.chat.formats.compact import describe_tools, parse_compact, write_example_call
+from agentgym.chat.images.entries import forms, with_places
+from agentgym.chat.images.processor import images_in
+from agentgym.core.images.content import Part, openai_parts
 from agentgym.core.messages import (
     Message,
     Schema,
@@ -42,15 +45,11 @@ class EndpointAgent(TextAgent):
         self._stop = [text for text in stop if not text.startswith(_CLOSERS)]
 
     async def act(self, context: Node, env: Env, seed: int, max_tokens: int) -> Node:
-        messages = _compact_messages(context, env.tools) if self._compact else _native_messages(context, env.tools)
-        body = {
-            # A lone surrogate, as from a badly decoded file, cannot be sent.
-            "messages": json.loads(json.dumps(messages, ensure_ascii=False).encode(errors="replace")),
-            "tools": list(env.tools) if env.tools and not self._compact else None,
-            "temperature": self._temperature,
-            "stop": self._stop or None,
-        }
-        reply = self._cut_at_stop(await self._endpoint.complete(body, seed, max_tokens))
+        async def ask(with_pictures: bool) -> Reply:
+            return await self._endpoint.complete(self._body(context, env.tools, with_pictures), seed, max_tokens)
+
+        conversation = [message for node in context.path() for message in node.messages]
+        reply = self._cut_at_stop(await self._endpoint.with_pictures_or_words(conversation, ask))
         if reply.usage and self._max_context_tokens and reply.usage.input_tokens >= self._max_context_tokens:
             raise ContextFull("The conversation is longer than rollout.max_context_tokens.")
         text, message = self._read(reply, context, env.tools)
@@ -65,6 +64,17 @@ class EndpointAgent(TextAgent):
             dropped_fields=reply.dropped_fields,
             cached_tokens=reply.cached_tokens,
         )
+
+    def _body(self, context: Node, tools: Sequence[Schema], with_pictures: bool) -> dict[str, Any]:
+        write = _compact_messages if self._compact else _native_messages
+        messages = write(context, tools, with_pictures)
+        return {
+            # A lone surrogate, as from a badly decoded file, cannot be sent.
+            "messages": json.loads(json.dumps(messages, ensure_ascii=False).encode(errors="replace")),
+            "tools": list(tools) if tools and not self._compact else None,
+            "temperature": self._temperature,
+            "stop": self._stop or None,
+        }
 
     def _cut_at_stop(self, reply: Reply) -> Reply:
         """The strings that the server was given are applied too, since it may have refused or ignored them."""
@@ -103,26 +113,42 @@ def _with_distinct_ids(calls: Sequence[ToolCall], context: Node) -> tuple[ToolCa
     return tuple(distinct.values())
 
 
-def request_messages(messages: Sequence[Message], tools: Sequence[Schema]) -> list[dict[str, Any]]:
+def request_messages(
+    messages: Sequence[Message], tools: Sequence[Schema], with_pictures: bool = True
+) -> list[dict[str, Any]]:
     """A conversation as a request holds it."""
-    return _native_messages(Node(None, "prompt", tuple(messages), ""), tools)
+    return _native_messages(Node(None, "prompt", tuple(messages), ""), tools, with_pictures)
 
 
-def _native_messages(context: Node, tools: Sequence[Schema]) -> list[dict[str, Any]]:
-    """Servers insist on one result for every call. An environment may answer fewer, or answer as the user."""
+def _shown(node: Node, with_pictures: bool) -> Sequence[Message]:
+    return node.messages if with_pictures else [replace(message, images=()) for message in node.messages]
+
+
+def _native_messages(context: Node, tools: Sequence[Schema], with_pictures: bool) -> list[dict[str, Any]]:
+    """Servers insist on one result for every call. An environment may answer fewer, or answer as the user.
+
+    OpenAI takes no picture in a tool's message, so those of a turn's results follow the last of them, from the user.
+    """
     sent: list[dict[str, Any]] = []
     waiting: list[str] = []
+    moved: list[Part] = []
+    numbers = itertools.count(1)
 
     def close_turn() -> None:
         sent.extend({"role": "tool", "tool_call_id": id, "content": "No result."} for id in waiting)
         waiting.clear()
+        if moved:
+            sent.append({"role": "user", "content": openai_parts(moved)})
+            moved.clear()
 
     for node in context.path():
-        for message in node.messages:
+        for message in _shown(node, with_pictures):
             if waiting and (message.role == "tool" or node.kind == "observation"):
                 answered = message.call_id if message.call_id in waiting else waiting[0]
                 waiting.remove(answered)
-                sent.append({"role": "tool", "tool_call_id": answered, "content": message.text})
+                text, pictures = _take_out_pictures(message, numbers)
+                sent.append({"role": "tool", "tool_call_id": answered, "content": text})
+                moved += pictures
                 continue
             close_turn()
             sent.append(_native_message(message, node.reasoning_fields or {}, tools))
@@ -131,9 +157,26 @@ def _native_messages(context: Node, tools: Sequence[Schema]) -> list[dict[str, A
     return sent
 
 
+def _take_out_pictures(result: Message, numbers: Iterator[int]) -> tuple[str, list[Part]]:
+    """The result's text with a label in the place of each picture, and the pictures, each after its label."""
+    if not result.images:
+        return result.text, []
+    text = ""
+    labelled: list[Part] = []
+    for part in result.parts:
+        if isinstance(part, str):
+            text += part
+        else:
+            label = f"[picture {next(numbers)}]"
+            text += label
+            labelled += [label, part]
+    return text, labelled
+
+
 def _native_message(message: Message, reasoning_fields: Mapping[str, Any], tools: Sequence[Schema]) -> dict[str, Any]:
     role = "user" if message.role == "tool" else message.role
-    entry = {"role": role, "content": replace(message, tool_calls=()).text, **reasoning_fields}
+    content = openai_parts(message.parts) if message.images else replace(message, tool_calls=()).text
+    entry = {"role": role, "content": content, **reasoning_fields}
     fields_of_calls = dict(enumerate(entry.pop("tool_calls", ())))
     if message.tool_calls:
         calls = enumerate(message.tool_calls)
@@ -151,14 +194,21 @@ def _native_call(call: ToolCall, tools: Sequence[Schema]) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _compact_messages(context: Node, tools: Sequence[Schema]) -> list[dict[str, Any]]:
+def _compact_messages(context: Node, tools: Sequence[Schema], with_pictures: bool) -> list[dict[str, Any]]:
     """The conversation as a local model with no tools in its template sees it, with replies as they were written."""
     messages = [
         Message("assistant", node.text) if node.kind == "action" else message
         for node in context.path()
-        for message in node.messages
+        for message in _shown(node, with_pictures)
     ]
-    return compact_entries(messages, tools)
+    if not images_in(messages):
+        return compact_entries(messages, tools)
+    pictures = iter(openai_parts(images_in(messages)))
+    entries = next(forms(compact_entries(list(map(with_places, messages)), tools), marked=""))
+    for entry in entries:
+        if isinstance(entry["content"], list):
+            entry["content"] = [next(pictures) if part["type"] == "image" else part for part in entry["content"]]
+    return entries
 
 
 def compact_entries(messages: Sequence[Message], tools: Sequence[Schema]) -> list[dict[str, Any]]:

@@ -11,18 +11,24 @@ from typing import Any, Protocol, TypeVar
 
 from agentgym.base.concurrency import in_thread, run_sync
 from agentgym.base.errors import ConfigError
+from agentgym.chat.images.processor import ImageProcessor
 from agentgym.core.completion import Completion
+from agentgym.core.images.tokens import has_images, model_inputs
 from agentgym.core.messages import Message
 from agentgym.learner.learner import Learner
 from agentgym.models.gate import Gate
 from agentgym.models.local.language_model import LanguageModel
 from agentgym.models.local.loading import LocalModel, local_policy
+from agentgym.models.local.scoring.walk import Scorer, Wanted
 from agentgym.models.local.weights.lora import adapts_experts
 from agentgym.models.local.weights.saving import is_adapted, save_for_vllm
 from agentgym.models.policy import Policy, Request
+from agentgym.models.served.pictures import probe_picture
 from agentgym.models.served.vllm_check import Score, ServerCheck
+from agentgym.models.served.vllm_pictures import PictureWriter
 from agentgym.models.served.vllm_policy import VllmPolicy
 from agentgym.models.served.vllm_server import Weights
+from agentgym.models.token_rows import continuation_row
 from agentgym.trainers.recipes.recipe import Recipe
 
 T = TypeVar("T")
@@ -109,11 +115,13 @@ class VllmEngine:
         self._recipe = recipe
         self._folder = folder.resolve()
         self._name = f"agentgym-{secrets.token_hex(4)}"
-        self.policy = VllmPolicy(recipe.engine, local.chat.template.decode)
-        prompt = local.chat.prompt([Message("user", "Tell me about a city.")], []).tokens
-        self._check = ServerCheck(
-            self.policy, prompt, recipe.rollout.temperature, recipe.engine.max_gap, recipe.model.name
-        )
+        chat = local.chat
+        pictures = None
+        if isinstance(chat.images, ImageProcessor):
+            pictures = PictureWriter(chat.images, chat.template.tokenizer)
+        self._has_vision = pictures is not None
+        self.policy = VllmPolicy(recipe.engine, chat.template.decode, pictures)
+        self._check = self._check_with(Message("user", "Tell me about a city."))
         self._own_limit = local.model.context_length
         self._version = -1
 
@@ -125,8 +133,11 @@ class VllmEngine:
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return run_sync(coroutine)
 
-    def check(self, learner: Learner) -> None:
-        """Refuse a server that samples from another distribution than the trainer's. Leaves them all up to date."""
+    def check(self, learner: Learner, shows_images: bool = False) -> None:
+        """Refuse a server that samples from another distribution than the trainer's. Leaves them all up to date.
+
+        If the run is known to show pictures, the servers must agree on one as well, now and after updates.
+        """
         recipe = self._recipe
         for server in self.policy.servers:
             try:
@@ -141,6 +152,16 @@ class VllmEngine:
         weights = self._send(learner)
         for server in self.policy.servers:
             self._check.at_start(server, weights, _scorer(learner))
+        is_sharded = learner.ranks.size > 1  # then this rank cannot score a picture by itself
+        if self._has_vision and (shows_images or recipe.model.image_options) and not is_sharded:
+            self._check = self._check_with(Message("user", "What is in this picture?", images=[probe_picture()]))
+            for server in self.policy.servers:
+                self._check.at_start(server, weights, _scorer(learner))
+
+    def _check_with(self, question: Message) -> ServerCheck:
+        recipe = self._recipe
+        prompt = model_inputs(self.local.chat.prompt([question], []))
+        return ServerCheck(self.policy, prompt, recipe.rollout.temperature, recipe.engine.max_gap, recipe.model.name)
 
     def publish(self, learner: Learner) -> None:
         if learner.model.version != self._version:
@@ -150,7 +171,9 @@ class VllmEngine:
         version = learner.model.version
         name = f"{self._name}-{version}"
         module = learner.gathered().module
-        weights = Weights(name, version, self._folder / name, is_adapted(module), adapts_experts(module))
+        weights = Weights(
+            name, version, self._folder / name, is_adapted(module), adapts_experts(module), self._has_vision
+        )
         save_for_vllm(module, weights.folder)
         for old in run_sync(self.policy.publish(weights)):
             shutil.rmtree(old.folder, ignore_errors=True)
@@ -166,6 +189,11 @@ def _scorer(learner: Learner) -> Score:
     def score(prompt: Sequence[int], reply: Sequence[int], temperature: float) -> list[float]:
         if max(reply) >= learner.model.vocabulary:
             return [-math.inf] * len(reply)
-        return learner.logprobs(prompt, reply, temperature)
+        if not has_images(prompt):
+            return learner.logprobs(prompt, reply, temperature)
+        scorer = Scorer(temperature)
+        packs = scorer.pack(learner.model, [continuation_row(list(prompt), list(reply))])
+        [(_, scores)] = scorer.scores(learner.model, packs, Wanted())
+        return scores.logp[0, : len(reply)].tolist()
 
     return score

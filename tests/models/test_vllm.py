@@ -14,10 +14,12 @@ from agentgym.models.policy import Request
 from agentgym.models.served.vllm_policy import VllmPolicy
 from agentgym.models.served.vllm_server import Weights
 from agentgym.models.settings import EngineSettings
-from tests.support import models, record_vllm
+from tests.support import models, record_vllm, vision, vllm_slides
 from tests.support.vllm_servers import AFTER_TEMPERATURE, free_port, vllm
 
 pytestmark = pytest.mark.vllm
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -110,3 +112,36 @@ def test_a_server_without_the_flag_is_refused_by_its_name(through_vllm):
     """It runs without it since the restart above."""
     with pytest.raises(ConfigError, match="--logprobs-mode processed_logprobs"):
         through_vllm("rollout.temperature=0.9")
+
+
+@pytest.fixture(scope="module")
+def seeing_server(tmp_path_factory):
+    flags = ["--enable-scale-out", "--mm-processor-kwargs", '{"do_image_splitting": false}', "--skip-mm-profiling"]
+    with vllm(SMOLVLM, tmp_path_factory.mktemp("vllm") / "log", *AFTER_TEMPERATURE, *flags) as url:
+        yield url
+
+
+def train_on_slides(url, out, *keys):
+    return vllm_slides.train(SMOLVLM, url, out, "rollout.max_turns=2", *keys)
+
+
+def test_other_image_options_than_the_servers_are_refused(seeing_server, tmp_path):
+    """The trainer makes 2 x 2 tiles and one of the whole picture, each of 64 tokens."""
+    with pytest.raises(ConfigError, match=r"makes 64 tokens .* the trainer makes 320.*--mm-processor-kwargs"):
+        train_on_slides(seeing_server, tmp_path, "model.lora_rank=8", "model.image_options.size.longest_edge=640")
+
+
+@pytest.mark.parametrize("rank", [8, 0], ids=["adapter", "full reload"])
+def test_smolvlm_samples_with_pictures_from_the_newest_weights(seeing_server, rank, tmp_path):
+    keys = [f"model.lora_rank={rank}", f"update.learning_rate={1e-3 if rank else 3e-5}", "checkpoint_every=1"]
+    run = train_on_slides(seeing_server, tmp_path, "model.image_options.do_image_splitting=false", *keys)
+    assert max(line["logprob_gap"] for line in run.metrics) < 1e-3
+    _, second = agentgym.read_trees(run.path)
+    action = second.episodes[0].turns[-1].action
+    updated = str(run.path / "checkpoints/000001/model")
+    gaps = []
+    for source in (updated, SMOLVLM):
+        module = transformers.AutoModelForImageTextToText.from_pretrained(source, dtype="float32")
+        with torch.no_grad():
+            gaps.append((torch.tensor(action.logprobs) - vision.plain_logprobs(updated, module, action)).abs().max())
+    assert gaps[0] < 1e-3 < 0.01 < gaps[1]

@@ -3,15 +3,19 @@
 Given a model, it fills the recorded completion with what plain transformers samples from the weights that it holds.
 """
 
+import base64
 import copy
+import io
 import json
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import peft
+import PIL.Image
 import torch
 import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tests.support.chat_server import DRIP, drip
 from tests.support.record_vllm import RECORDING
@@ -65,6 +69,8 @@ class StandIn(ThreadingHTTPServer):
         self.noise, self.random = 0.0, random.Random(0)  # the spread of the error in each log-prob
         self.spoil = lambda module: module  # what it makes of the weights that it is sent
         self.mixed_moe_format = True
+        self.scale_out = True
+        self.image_options = {}  # as --mm-processor-kwargs
         self.before = lambda path, body: None
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -90,6 +96,14 @@ class StandIn(ThreadingHTTPServer):
                 if self.faults:
                     return self.faults.pop(0)
                 return self.complete(body) if body["model"] in self.modules else REPLIES["no such adapter"]
+            case "/inference/v1/generate":
+                if not self.scale_out:
+                    return 403, {"error": {"message": "Scale-out endpoints are disabled.", "code": 403}}
+                if self.faults:
+                    return self.faults.pop(0)
+                return self.generate(body) if body["model"] in self.modules else REPLIES["no such adapter"]
+            case "/reset_encoder_cache":
+                return 200, ""
             case "/v1/load_lora_adapter":
                 if body["lora_name"] in self.modules:
                     return REPLIES["load again"]
@@ -114,13 +128,34 @@ class StandIn(ThreadingHTTPServer):
                 return 200, REPLIES["info"][1] | {"weight_version": self.label}
         return REPLIES["no such route"]
 
+    def generate(self, body):
+        """For SmolVLM. Transformers' own processor writes each picture's tokens in place of its mark."""
+        processor = transformers.Idefics3Processor(
+            AutoImageProcessor.from_pretrained(self.model, **self.image_options),
+            transformers.AutoTokenizer.from_pretrained(self.model),
+            image_seq_len=4,
+        )
+        files = [base64.b64decode(part["url"].partition(",")[2]) for part in body["content_parts"]]
+        pictures = [PIL.Image.open(io.BytesIO(file)).convert("RGB") for file in files]
+        written = (processor(text="<image>", images=[each], add_special_tokens=False) for each in pictures)
+        prompt = []
+        for token in body["token_ids"]:
+            prompt += next(written)["input_ids"][0] if token == processor.image_token_id else [token]
+        pixels = processor.image_processor([pictures], return_tensors="pt")
+        _, reply = self.complete({"model": body["model"], "prompt": prompt, **body["sampling_params"]}, pixels)
+        [choice] = reply["choices"]
+        choice["logprobs"] = {"content": [{"logprob": value} for value in choice["logprobs"]["token_logprobs"]]}
+        return 200, {"choices": [choice], "prompt_token_ids": prompt}
+
     @torch.no_grad()
-    def complete(self, body):
+    def complete(self, body, pixels=None):
         status, reply = copy.deepcopy(REPLIES["length"])
         if module := self.modules[body["model"]]:
             generator, tokens, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
             while len(tokens) < body["max_tokens"]:
-                logits = module(torch.tensor([body["prompt"] + tokens])).logits[0, -1]
+                logits = module(torch.tensor([body["prompt"] + tokens]), **(pixels or {})).logits[0, -1]
+                if pixels:
+                    logits[module.config.image_token_id] = -1e4  # transformers would look for one more picture
                 scaled = (logits / (body["temperature"] or 1e-6)).log_softmax(-1)
                 tokens.append(int(scaled.exp().multinomial(1, generator=generator)))
                 logprobs.append(float((logits.log_softmax(-1) if self.raw_logprobs else scaled)[tokens[-1]]))

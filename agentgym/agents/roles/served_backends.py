@@ -12,6 +12,7 @@ from agentgym.agents.roles.backend import Answer, Backend
 from agentgym.base.concurrency import gather
 from agentgym.base.errors import ConfigError, InfrastructureError, describe
 from agentgym.core.batch import FloatArray
+from agentgym.core.images.tokens import has_images
 from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Usage
 from agentgym.models.served.endpoint import Endpoint
@@ -34,7 +35,7 @@ class EndpointBackend(Backend):
     async def weigh(self, messages: Sequence[Message], labels: Sequence[str]) -> Answer[FloatArray]:
         """A server shows only its likeliest first tokens. One counts for a label if it begins that label alone."""
         body = {"max_tokens": 1, "temperature": 1, "logprobs": True, "top_logprobs": _MOST_ALTERNATIVES}
-        reply = await self._endpoint.post("/chat/completions", {"messages": request_messages(messages, ()), **body})
+        reply = await self._post_messages("/chat/completions", messages, (), body)
         logprobs = np.full(len(labels), -np.inf)
         with _reading("log-probs"):
             for alternative in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
@@ -53,6 +54,21 @@ class EndpointBackend(Backend):
             by_index = {item["index"]: item["embedding"] for item in reply["data"]}
             return Answer(np.array([by_index[index] for index in range(len(texts))], dtype=np.float64), _usage(reply))
 
+    async def _post_messages(
+        self,
+        route: str,
+        messages: Sequence[Message],
+        tools: Sequence[Schema],
+        body: Mapping[str, Any],
+        *,
+        at_root: bool = False,
+    ) -> dict[str, Any]:
+        async def ask(with_pictures: bool) -> dict[str, Any]:
+            request = {"messages": request_messages(messages, tools, with_pictures), **body}
+            return await self._endpoint.post(route, request, at_root=at_root)
+
+        return await self._endpoint.with_pictures_or_words(messages, ask)
+
 
 class VllmBackend(EndpointBackend):
     kind = "a vLLM server"
@@ -61,6 +77,8 @@ class VllmBackend(EndpointBackend):
         if temperature != 1:
             raise ConfigError("vLLM scores given tokens only at temperature 1.")
         prompts = [_prompts(row) for row in rows]
+        if any(has_images(prompt) for own in prompts for prompt in own):
+            raise ConfigError("A vLLM server cannot score tokens that follow a picture. Give this role a local model.")
         distinct = list(dict.fromkeys(prompt for own in prompts for prompt in own))
         scored: dict[tuple[int, ...], list[float]] = {}
         waiting = iter(distinct)
@@ -86,8 +104,7 @@ class VllmBackend(EndpointBackend):
             return [float(entry[str(token)]["logprob"]) for token, entry in entries]
 
     async def scalar(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Answer[float]:
-        body = {"messages": request_messages(messages, tools), "use_activation": False}
-        reply = await self._endpoint.post("/classify", body, at_root=True)
+        reply = await self._post_messages("/classify", messages, tools, {"use_activation": False}, at_root=True)
         with _reading("one number"):
             [number] = reply["data"][0]["probs"]
             return Answer(float(number), _usage(reply))

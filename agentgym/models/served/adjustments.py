@@ -1,7 +1,7 @@
 """Changes that make a request acceptable to a server that refused it. Each is learnt from the server's own words."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,12 +27,14 @@ class Adjustments:
     """Whether a call that the model did not write gets a stand-in for its signature."""
     fills_empty_text: bool = False
     """Whether a message with no text is sent as "(empty)"."""
+    separates_results: bool = False
+    """Whether an assistant's message goes between a tool's result and a user's message, such as one with pictures."""
 
     def apply(self, body: Mapping[str, Any]) -> dict[str, Any]:
         adjusted = self._without_dropped(body)
         if self.renames_limit:
             adjusted["max_completion_tokens"] = adjusted.pop("max_tokens")
-        adjusted["messages"] = [self._adjust_message(message) for message in body["messages"]]
+        adjusted["messages"] = [self._adjust_message(message) for message in self._separated(body["messages"])]
         return adjusted
 
     def left_out(self, body: Mapping[str, Any]) -> tuple[str, ...]:
@@ -61,6 +63,16 @@ class Adjustments:
             yield replace(self, fills_signatures=True)
         if "empty" in text:
             yield replace(self, fills_empty_text=True)
+        if "role 'user' after role 'tool'" in text:
+            yield replace(self, separates_results=True)
+
+    def _separated(self, messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+        previous = None
+        for message in messages:
+            if self.separates_results and previous == "tool" and message["role"] == "user":
+                yield {"role": "assistant", "content": "(continued)"}
+            yield message
+            previous = message["role"]
 
     def _adjust_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         adjusted = self._without_dropped(message)
@@ -70,7 +82,7 @@ class Adjustments:
             adjusted["tool_calls"] = [self._without_dropped(call) for call in message["tool_calls"]]
             if self.fills_signatures:  # only the first call of a reply has one
                 adjusted["tool_calls"][0].setdefault("extra_content", _NO_SIGNATURE)
-        elif self.fills_empty_text and not message["content"].strip():
+        elif self.fills_empty_text and not str(message["content"]).strip():
             adjusted["content"] = "(empty)"
         return adjusted
 

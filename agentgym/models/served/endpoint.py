@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,6 +12,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from agentgym.base.errors import ConfigError, InfrastructureError, describe
 from agentgym.base.settings import Settings
+from agentgym.core.messages import Message, needs_eyes
+from agentgym.models.served import pictures
 from agentgym.models.served.adjustments import Adjustments
 from agentgym.models.served.failures import Failure, read_body
 from agentgym.models.served.http import Unavailable, send, with_retries
@@ -64,6 +66,8 @@ class Endpoint:
         self._tls = httpx.create_ssl_context()  # slow to make, so every request's client shares it
         self._adjustments = Adjustments()
         self._has_answered = False
+        self._takes_no_pictures = False
+        self._has_warned_of_pictures = False
 
     def check_reachable(self) -> None:
         """Any response will do, since not every server lists its models. Its body is not waited for."""
@@ -77,6 +81,24 @@ class Endpoint:
         except httpx.RequestError:
             return  # it is there, and busy
 
+    async def with_pictures_or_words(self, messages: Sequence[Message], ask: Callable[[bool], Awaitable[T]]) -> T:
+        """`ask(True)` sends the messages with their pictures, and `ask(False)` without.
+
+        The second is used only if the server refuses the first, and words stand in for every picture.
+        """
+        if any(map(needs_eyes, messages)):
+            return await ask(True)
+        if self._takes_no_pictures:
+            return await ask(False)
+        try:
+            return await ask(True)
+        except (pictures.TakesNoPictures, pictures.PicturesRefused) as error:
+            self._takes_no_pictures |= isinstance(error, pictures.TakesNoPictures)
+            if not self._has_warned_of_pictures:
+                self._has_warned_of_pictures = True
+                _log.warning("%s Meanwhile it is sent the words that stand for refused pictures.", error)
+        return await ask(False)
+
     async def complete(self, body: Mapping[str, Any], seed: int, max_tokens: int) -> Reply:
         """Raises `ContextFull` if the messages are too long."""
         fields = {"model": self.settings.model, **body, "max_tokens": max_tokens, "seed": seed % 2**31}
@@ -88,6 +110,9 @@ class Endpoint:
         if not (outcome.bad_key or outcome.out_of_quota):
             outcome_of_greeting = await self._negotiate(request | {"messages": _GREETING})
             if isinstance(outcome_of_greeting, Reply):
+                if pictures.holds_pictures(request):
+                    with_picture = await self._negotiate(request | {"messages": pictures.greeting_with_picture()})
+                    raise self._refusal_of_pictures(outcome, takes_one=isinstance(with_picture, Reply))
                 raise InfrastructureError(f"{self.url} answered {self._without_key(str(outcome))}")
             outcome = outcome_of_greeting
         raise ConfigError(self._explain(outcome, has_tools="tools" in request))
@@ -96,11 +121,20 @@ class Endpoint:
         """The reply of another route under the base URL, or with `at_root` of one beside /v1."""
         url = (self.url.removesuffix("/v1") if at_root else self.url) + route
         request = _without_nones({"model": self.settings.model, **body, **self.settings.extra_body})
-        response, failure = await self._with_retries(url, lambda client: send(client, url, request))
+
+        async def post_with(**changes: Any) -> tuple[httpx.Response, Failure | None]:
+            return await self._with_retries(url, lambda client: send(client, url, request | changes))
+
+        response, failure = await post_with()
         if failure and failure.too_long:
             raise ContextFull(f"The text is too long for {self.settings.model}.")
         if failure and (failure.bad_key or failure.out_of_quota):
             raise ConfigError(self._explain(failure, has_tools=False))
+        if failure and pictures.holds_pictures(request):
+            _, failure_of_greeting = await post_with(messages=_GREETING)
+            if not failure_of_greeting:
+                _, failure_with_picture = await post_with(messages=pictures.greeting_with_picture())
+                raise self._refusal_of_pictures(failure, takes_one=not failure_with_picture)
         if failure:
             raise ConfigError(f"{url} answered {self._without_key(str(failure)).rstrip('.')}. Check what it serves.")
         reply = read_body(response)
@@ -164,9 +198,23 @@ class Endpoint:
                 raise Unavailable(str(failure))
         elif _SPENT_ON_REASONING in failure.message:
             return Reply(stop_reason="length")
+        elif failure.takes_no_pictures:
+            return failure
         elif self._has_answered and (failure.status in (404, 405) or response.is_redirect):
             raise Unavailable(str(failure))
         return failure
+
+    def _refusal_of_pictures(self, failure: Failure, *, takes_one: bool) -> Exception:
+        """For a server that answers a plain greeting. `takes_one` is whether it answers one with a picture too."""
+        answered = f"{self.url} answered {self._without_key(str(failure)).rstrip('.')}."
+        if not takes_one:
+            return pictures.TakesNoPictures(
+                f"{self.settings.model} cannot be shown pictures: {answered} "
+                "Choose a vision-language model, or have the environment show text."
+            )
+        if pictures.is_about_pictures(failure):
+            return pictures.PicturesRefused(f"{answered} {pictures.FEWER_PICTURES}")
+        return pictures.PicturesRefused(answered)
 
     def _explain(self, failure: Failure, *, has_tools: bool) -> str:
         """What to do about a refusal that every request would meet."""

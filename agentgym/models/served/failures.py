@@ -26,6 +26,13 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 _NOT_OFFERED = re.compile(r"unsupported|not support|unexpected endpoint", re.IGNORECASE)
+# Some servers say this with a status that otherwise means an outage, such as 404 or 500.
+_NO_PICTURES = re.compile(
+    r"(not|that) support (image|vision|multi-?modal)|image input is not supported|required for image input"
+    r"|not a multi-?modal",
+    re.IGNORECASE,
+)
+_BASE64 = re.compile(r"(?<=base64,)[A-Za-z0-9+/=\\.]+|[A-Za-z0-9+/]{100,}=*")
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Failure:
     inside_success: bool = False
 
     def __str__(self) -> str:
-        return f"{self.status} {self.message[:_QUOTED_CHARACTERS]}"
+        return f"{self.status} {_BASE64.sub('...', self.message)[:_QUOTED_CHARACTERS]}"
 
     @property
     def text(self) -> str:
@@ -59,6 +66,10 @@ class Failure:
         return self.invalid_request and bool(_TOO_LONG.search(self.text))
 
     @property
+    def takes_no_pictures(self) -> bool:
+        return bool(_NO_PICTURES.search(self.text))
+
+    @property
     def bad_key(self) -> bool:
         return self.status == 401 or (self.status in (200, 400) and bool(_BAD_KEY.search(self.text)))
 
@@ -70,7 +81,7 @@ class Failure:
     @property
     def transient(self) -> bool:
         """Whether the same request may succeed later."""
-        if self.out_of_quota or self.bad_key or self.invalid_request or self.status == 403:
+        if self.out_of_quota or self.bad_key or self.invalid_request or self.takes_no_pictures or self.status == 403:
             return False
         if self.inside_success or self.status == 402:
             return True

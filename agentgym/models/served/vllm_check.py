@@ -16,7 +16,9 @@ from typing import NamedTuple, TypeAlias
 from agentgym.base.concurrency import run_sync
 from agentgym.base.errors import ConfigError, InfrastructureError
 from agentgym.core.completion import Completion
+from agentgym.core.images.tokens import has_images
 from agentgym.models.policy import Request
+from agentgym.models.served.vllm_pictures import SAME_OPTIONS
 from agentgym.models.served.vllm_policy import VllmPolicy
 from agentgym.models.served.vllm_server import EXPERT_FLAGS, VllmServer, Weights
 
@@ -30,6 +32,7 @@ _NOISE_FACTOR = 4
 _LEAST_MOVE = 1e-3
 _ENOUGH_TOKENS = 16
 _STALE_SHARE = 0.9
+_TOWER_FLAGS = 'With model.vision="trained", an adapter also needs --enable-tower-connector-lora.'
 
 
 class Token(NamedTuple):
@@ -95,7 +98,11 @@ class ServerCheck:
             self._first_gaps[server] = probe.gap
             return
         are_logits = any(logprob > 0 for reply in replies for logprob in reply.logprobs)
-        if are_logits or self._scored(replies, score, 1.0).gap <= self._max_gap:
+        if has_images(self._prompt):  # it has passed with text
+            cause = f"They agree on text, so it reads a picture in another way. {SAME_OPTIONS}"
+            if weights and weights.adapter:
+                cause += f" {_TOWER_FLAGS}"
+        elif are_logits or self._scored(replies, score, 1.0).gap <= self._max_gap:
             cause = "It does not report them after temperature. Start it with --logprobs-mode processed_logprobs."
         else:
             cause = (
@@ -151,4 +158,6 @@ def _remedy(weights: Weights) -> str:
         "vLLM skips the parts of an adapter that it does not support. Upgrade it, leave those layers out of "
         "model.lora_targets, or train without model.lora_rank."
     )
+    if weights.has_vision:
+        remedy = f"{remedy} {_TOWER_FLAGS}"
     return f"{remedy} {EXPERT_FLAGS}" if weights.stacked_experts else remedy

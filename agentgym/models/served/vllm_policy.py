@@ -17,6 +17,7 @@ from agentgym.core.completion import Completion
 from agentgym.models.gate import Gate
 from agentgym.models.policy import Request
 from agentgym.models.served.http import Unavailable, with_retries
+from agentgym.models.served.vllm_pictures import PictureWriter
 from agentgym.models.served.vllm_server import VllmServer, Weights
 from agentgym.models.settings import EngineSettings
 
@@ -29,14 +30,16 @@ _REMEMBERED_TREES = 65_536
 class VllmPolicy:
     """Spreads requests over the servers, and keeps all of them on the newest weights."""
 
-    def __init__(self, settings: EngineSettings, decode: Callable[[Sequence[int]], str]) -> None:
+    def __init__(
+        self, settings: EngineSettings, decode: Callable[[Sequence[int]], str], pictures: PictureWriter | None = None
+    ) -> None:
         key = os.environ.get("VLLM_API_KEY")
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10)),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # under the server's 5 s
         )
-        self.servers = [VllmServer(url, self._client) for url in settings.urls]
+        self.servers = [VllmServer(url, self._client, pictures) for url in settings.urls]
         self._retries = settings.retries
         self._decode = decode
         self._homes: OrderedDict[int, VllmServer] = OrderedDict()

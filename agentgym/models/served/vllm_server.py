@@ -10,9 +10,12 @@ import httpx
 
 from agentgym.base.errors import ConfigError, InfrastructureError, describe
 from agentgym.core.completion import Completion
+from agentgym.core.images.tokens import has_images
 from agentgym.models.policy import Request
-from agentgym.models.served.failures import read_body, read_failure
+from agentgym.models.served.failures import Failure, read_body, read_failure
 from agentgym.models.served.http import Unavailable, send
+from agentgym.models.served.pictures import FEWER_PICTURES, is_about_pictures
+from agentgym.models.served.vllm_pictures import SAME_OPTIONS, PictureWriter, check_prompt
 
 _LORA_FLAGS = (
     "Start it with --enable-lora, a --max-lora-rank of model.lora_rank, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
@@ -30,6 +33,8 @@ _WHOLE_VOCABULARY = {
     "frequency_penalty": 0.0,
 }
 _HEALTH_SECONDS = 2.0
+_PICTURES_ROUTE = "/inference/v1/generate"
+_PICTURES_FLAGS = "To sample with pictures, start vLLM 0.32 or later with --enable-scale-out."
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,15 @@ class Weights:
     adapter: bool
     stacked_experts: bool = False
     """Whether an adapter has LoRA weights for routed experts, in PEFT's layout of one stack for all of them."""
+    has_vision: bool = False
+    """Whether the model reads pictures."""
 
 
 class VllmServer:
-    def __init__(self, url: str, client: httpx.AsyncClient) -> None:
+    def __init__(self, url: str, client: httpx.AsyncClient, pictures: PictureWriter | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._client = client
+        self._pictures = pictures
         self.model = ""
         """The name that it serves the base model under."""
         self.source = ""
@@ -64,6 +72,8 @@ class VllmServer:
             response, failure = await send(self._client, self.url + route, body)
         except Unavailable as error:
             raise Unavailable(f"{self.url}{route}: {error}", error.wait) from error
+        if failure and route == _PICTURES_ROUTE and (failure.status == 403 or failure.message == "Not Found"):
+            raise ConfigError(f"{self.url}{route} answered {failure} - {_PICTURES_FLAGS}")
         if failure and failure.status in (401, 403):
             raise ConfigError(f"{self.url} refused the key. Set VLLM_API_KEY to its --api-key.")
         return response
@@ -135,6 +145,8 @@ class VllmServer:
         reset = await self._call_dev_route("/reset_prefix_cache", {})
         if not reset.json()["success"]:
             raise Unavailable(f"{self.url} kept its prefix cache, as it does while it serves another client.")
+        if weights.has_vision:  # or it would count on the features that the old weights made of each picture
+            await self._call_dev_route("/reset_encoder_cache", {})
         await self._call_dev_route("/update_weight_version", {"new_version": weights.name})
 
     async def drop(self, weights: Weights) -> None:
@@ -149,13 +161,13 @@ class VllmServer:
         try:
             if weights:
                 await self.hold(weights)
-            response = await self._call("/v1/completions", self._body(request, weights))
+            response = await self._call(*self._route_and_body(request, weights))
             if weights and await self._lost(weights, response):
                 self._held.discard(weights.name)
                 raise Unavailable(f"{self.url} lost this run's weights: it restarted, or another run uses it.")
         finally:
             self.load -= 1
-        return self._completion(response, weights.version if weights else 0)
+        return self._completion(request, response, weights.version if weights else 0)
 
     async def _lost(self, weights: Weights, response: httpx.Response) -> bool:
         if weights.adapter:
@@ -164,10 +176,9 @@ class VllmServer:
         info = await self._call_dev_route("/weight_info")
         return bool(info.json()["weight_version"] != weights.name)
 
-    def _body(self, request: Request, weights: Weights | None) -> dict[str, Any]:
-        return _WHOLE_VOCABULARY | {
-            "model": weights.name if weights and weights.adapter else self.model,
-            "prompt": list(request.tokens),
+    def _route_and_body(self, request: Request, weights: Weights | None) -> tuple[str, dict[str, Any]]:
+        body = {"model": weights.name if weights and weights.adapter else self.model, "return_token_ids": True}
+        sampling = _WHOLE_VOCABULARY | {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "seed": request.seed,
@@ -176,24 +187,46 @@ class VllmServer:
             "ignore_eos": True,  # only our own ids end a reply
             "skip_special_tokens": False,
             "logprobs": 0,
-            "return_token_ids": True,
         }
+        if not has_images(request.tokens):
+            return "/v1/completions", {**body, **sampling, "prompt": list(request.tokens)}
+        if self._pictures is None:
+            raise ConfigError("A prompt holds a picture, and the model reads only text. Choose one that sees.")
+        return _PICTURES_ROUTE, {**body, **self._pictures.prompt_fields(request.tokens), "sampling_params": sampling}
 
-    def _completion(self, response: httpx.Response, version: int) -> Completion:
+    def _completion(self, request: Request, response: httpx.Response, version: int) -> Completion:
         body = read_body(response)
+        shows_pictures = has_images(request.tokens)
         if not isinstance(body, dict) or not body.get("choices"):
             if failure := read_failure(response):
-                raise InfrastructureError(f"{self.url} refused a request: {failure}")
+                refusal = f"{self.url} refused a request: {failure}"
+                raise _with_pictures(refusal, failure) if shows_pictures else InfrastructureError(refusal)
             raise Unavailable(f"{self.url} sent no completion.")
         try:
             [choice] = body["choices"]
             reason = choice["finish_reason"]
             if reason not in ("stop", "length"):
                 raise Unavailable(f'{self.url} ended a reply with "{reason}".')
-            pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+            if shows_pictures:
+                check_prompt(self.url, request.tokens, body["prompt_token_ids"])
+                reported = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            else:
+                reported = choice["logprobs"]["token_logprobs"]
+            pairs = zip(choice["token_ids"], reported, strict=True)
             tokens, logprobs = zip(*pairs, strict=True)  # a reply with no tokens fails here too
             return Completion(tokens, tuple(map(float, logprobs)), reason, version)
+        except ConfigError:
+            raise
         except (ValueError, LookupError, TypeError) as error:
             raise InfrastructureError(
                 f"{self.url} did not return an id and a log-prob for each token ({describe(error)}). Upgrade vLLM."
             ) from error
+
+
+def _with_pictures(refusal: str, failure: Failure) -> Exception:
+    """The error for a refused request that holds pictures."""
+    if failure.takes_no_pictures or "At most 0 image" in failure.message:
+        return ConfigError(f"{refusal} - Serve the trainer's model, and allow it pictures in --limit-mm-per-prompt.")
+    if failure.too_long:  # we keep within its limit, by our own count
+        return ConfigError(f"{refusal} - It makes more tokens of the pictures than the trainer does. {SAME_OPTIONS}")
+    return InfrastructureError(f"{refusal} - {FEWER_PICTURES}" if is_about_pictures(failure) else refusal)
