@@ -102,7 +102,8 @@ def test_bad_calls_and_pictures_are_observations(url):
         ]:
             observation, _, _, _, info = env.step(call)
             assert (text in observation, bool(info["messages"][0]["error"])) == (True, True), observation
-        assert env.step(ToolCall("picture"))[0] == "A dot:\n[image/png content, not shown]"
+        with pytest.warns(UserWarning, match="no model is shown.*damaged"):
+            assert env.step(ToolCall("picture"))[0] == "A dot:\n[image/png content, not shown]"
         assert env.step(ToolCall("add", {"amount": 1}))[0] == "1"
 
 

@@ -1,11 +1,13 @@
 """Servers built with the real `openenv` package, one for each shape of action."""
 
+import base64
 import os
 from typing import Literal
 
 os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
 
 from fastmcp import FastMCP
+from fastmcp.utilities.types import Image
 from openenv.core.env_server import Action, Environment, MCPEnvironment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
@@ -87,10 +89,43 @@ class Adder(MCPEnvironment):
         raise NotImplementedError
 
 
+class View(Observation):
+    page: str
+    screenshot: object
+
+
+class Screen(Environment):
+    """Shows as its screenshot whatever `reset` was given."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def reset(self, seed=None, screenshot=None):
+        self.screenshot = screenshot
+        return View(page="home", screenshot=screenshot)
+
+    def step(self, action):
+        return View(page=action.message, screenshot=self.screenshot)
+
+
+class Camera(Adder):
+    def __init__(self):
+        server = FastMCP("camera")
+
+        @server.tool
+        def develop(data: str) -> Image:
+            """Show a picture."""
+            return Image(data=base64.b64decode(data), format="png")
+
+        MCPEnvironment.__init__(self, server)
+
+
 def app(name):
     env, action, observation, sessions = {
         "echo": (Echo, Say, Heard, 1),
         "line": (Line, Move, Place, 16),
         "adder": (Adder, CallToolAction, CallToolObservation, 4),
+        "screen": (Screen, Say, View, 4),
+        "camera": (Camera, CallToolAction, CallToolObservation, 4),
     }[name]
     return create_fastapi_app(env, action, observation, sessions)

@@ -158,7 +158,8 @@ class McpSession:
         said = f"It last wrote: {words}" if words else "Check that it runs and speaks MCP."
         return InfrastructureError(f"The MCP server ({self._server.target}) failed ({cause}). {said}")
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The result in MCP's own form."""
         from mcp.shared.exceptions import MCPError
 
         if self._client is None:
@@ -179,10 +180,10 @@ class McpSession:
             self._calls -= 1
             if self.retired and not self._calls:
                 self._stop()
-        text = content_text(result.model_dump(mode="json", by_alias=True))
+        plain = result.model_dump(mode="json", by_alias=True)
         if result.is_error:
-            raise ToolFailed(text)
-        return text
+            raise ToolFailed(content_text(plain))
+        return plain
 
     def _stop(self) -> None:
         if not (self._leave.is_set() or self._ready.is_set()) and self._owner is not None:

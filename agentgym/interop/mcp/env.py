@@ -16,14 +16,14 @@ import pydantic_core
 from agentgym.base.concurrency import GivenUp, Raised, client_loop
 from agentgym.base.errors import AgentGymError, ConfigError, require_extra, suggest
 from agentgym.base.validation import Seconds, Switch, validate
-from agentgym.core.messages import Message, Schema
+from agentgym.core.messages import Message, Schema, with_content
 from agentgym.core.tasks import Data, Task
 from agentgym.gym import grading
 from agentgym.gym.env import Start, not_running
 from agentgym.gym.tool_env import ToolEnv
 from agentgym.gym.tools import Tool
 from agentgym.interop.address import Address
-from agentgym.interop.foreign_tools import tool_schemas
+from agentgym.interop.foreign_tools import content_text, has_pictures, result_content, tool_schemas
 from agentgym.interop.mcp.client import Listing, McpSession, ServerCommand, ToolFailed, server_at
 from agentgym.interop.openenv import wire
 
@@ -56,6 +56,8 @@ class McpEnv(ToolEnv):
     The agent calls the tools until it writes text with no call, which is its final answer. A tool's error is an
     observation. A server that dies or cannot be reached makes the episode an error. The server runs with your own
     rights and in no sandbox, so name the safe tools in `allow`.
+
+    A picture in a result is shown to a model that sees. A text-only model reads a note in its place.
 
     Args:
         server: A URL (streamable HTTP), or the command that starts the server (stdio), as text or a list.
@@ -155,22 +157,25 @@ class McpEnv(ToolEnv):
             **arguments: The tool's arguments.
 
         Returns:
-            The text of the result.
+            The text of the result, with a note in place of each picture.
 
         Raises:
             AgentGymError: If the tool reports an error. It is an `InfrastructureError` if the server is lost.
         """
-        return await client_loop().run(self._call_server(name, arguments, None))
+        return content_text(await client_loop().run(self._call_server(name, arguments, None)))
 
     async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str | Message:
         if not isinstance(tool, _ServerTool):
             return await super()._invoke(tool, args, kwargs)
         try:
-            return await client_loop().run(self._call_server(tool.own_name, kwargs, self.tool_timeout))
+            result = await client_loop().run(self._call_server(tool.own_name, kwargs, self.tool_timeout))
         except ToolFailed as failure:
             raise Raised(failure) from None
+        if not has_pictures(result):
+            return content_text(result)
+        return with_content(Message("tool"), await asyncio.to_thread(result_content, result))
 
-    async def _call_server(self, name: str, arguments: dict[str, Any], seconds: float | None) -> str:
+    async def _call_server(self, name: str, arguments: dict[str, Any], seconds: float | None) -> dict[str, Any]:
         """Choose the session, make the call and keep its time, all on the clients' loop.
 
         A shared session ends when a call in it is given up. If another loop did any of the three, a call could be

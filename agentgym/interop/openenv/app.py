@@ -1,6 +1,7 @@
 """OpenEnv's routes over a set of sessions."""
 
 import asyncio
+import base64
 import contextlib
 import hashlib
 import json
@@ -12,7 +13,7 @@ from fastapi import FastAPI, HTTPException, Request, Response, WebSocket, WebSoc
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 
-from agentgym.core.tasks import Tasks
+from agentgym.core.tasks import Tasks, task_images
 from agentgym.gym.env import Env, tasks_of
 from agentgym.gym.wrappers import innermost
 from agentgym.interop.openenv import wire
@@ -66,6 +67,7 @@ def _add_descriptions(app: FastAPI, sessions: ServedSessions, sample: Env, conte
     tasks = wire.dumps([(task.id, task.split) for task in tasks_of(sample)]).encode()
     about = {"format": wire.FORMAT, "tasks_digest": hashlib.sha256(tasks).hexdigest(), **wire.write_setting(sample)}
     about["content_digest"] = content_digest  # `tasks_digest` is of the ids and splits alone
+    about["shows_images"] = sample.shows_images or any(map(task_images, tasks_of(sample)))
     description = (type(innermost(sample)).__doc__ or "An agentgym environment.").strip().splitlines()[0]
 
     @app.get("/health")
@@ -220,8 +222,12 @@ async def _call_tool(session: ServedSession | None, params: Json) -> Json:
     reply = await session.answer("step", action)
     step = reply["data"]
     text = step["observation"]["text"]
+    pictures = [
+        {"type": "image", "data": base64.b64encode(image).decode(), "mimeType": f"image/{image.format}"}
+        for image in step["observation"].get("images", ())
+    ]
     return {
-        "content": [{"type": "text", "text": text}],
+        "content": [{"type": "text", "text": text}, *pictures],
         "data": text,
         "is_error": step["observation"]["error"] is not None,
         "reward": step["reward"],

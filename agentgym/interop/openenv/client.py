@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _FRESH_SECONDS = 5.0
 _CONNECT_SECONDS = 30.0
-_MAX_REPLY_BYTES = 100 * 2**20
+_MESSAGE_TOO_BIG = 1009  # the code with which a WebSocket is closed
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Connection:
                 ping_timeout=None,  # a server whose step blocks its loop is slow, not lost
                 close_timeout=2,
                 compression=None,
-                max_size=_MAX_REPLY_BYTES,
+                max_size=wire.MAX_REPLY_BYTES,
             )
         except (OSError, WebSocketException) as error:
             if isinstance(error, InvalidStatus) and error.response.status_code in (401, 403):
@@ -192,6 +192,11 @@ class Connection:
             socket.transport.abort()
             if isinstance(error, TimeoutError):
                 raise _lost(self._address, f"no reply within timeout={self._timeout:g} s") from None
+            if _refused_as_too_big(error):
+                raise InfrastructureError(
+                    f"The OpenEnv server at {self._address} sent a reply of over {wire.MAX_REPLY_BYTES / 2**20:g} MiB. "
+                    "Have it send fewer or smaller pictures."
+                ) from None
             if isinstance(error, Exception):
                 raise _lost(self._address, describe(error)) from None
             raise
@@ -210,6 +215,15 @@ class Connection:
                         await socket.wait_closed()
             finally:
                 socket.transport.abort()
+
+
+def _refused_as_too_big(error: BaseException) -> bool:
+    """Whether this side hung up. If the server did so first, it was our message that was too big."""
+    from websockets.exceptions import ConnectionClosed
+
+    if not isinstance(error, ConnectionClosed) or error.sent is None or error.rcvd_then_sent:
+        return False
+    return error.sent.code == _MESSAGE_TOO_BIG
 
 
 def _problem(error: Json) -> str:

@@ -12,11 +12,13 @@ from agentgym.base.concurrency import client_loop, finish_anyway
 from agentgym.base.errors import ConfigError, ForkError, InfrastructureError, require_extra
 from agentgym.base.seeds import derive_seed
 from agentgym.base.validation import Number, Seconds, Switch, validate, whole_number
-from agentgym.core.messages import Action, Message
+from agentgym.core.images.content import Content
+from agentgym.core.messages import Action, Message, observation_info, with_content
 from agentgym.core.observations import MIN_OBSERVATION_CHARS
-from agentgym.core.tasks import Data, Task, load_tasks
+from agentgym.core.tasks import Data, Task, load_tasks, question_of
 from agentgym.gym.env import Env, Start, Step, not_running
 from agentgym.interop.address import Address
+from agentgym.interop.foreign_tools import joined
 from agentgym.interop.openenv import wire
 from agentgym.interop.openenv.client import Connection, describe_server
 from agentgym.interop.openenv.foreign_env import ForeignSettings, Translator
@@ -28,6 +30,9 @@ class RemoteEnv(Env):
 
     A server started with `agentgym serve` brings its own tasks, tools and limits, and can fork. The options from
     `data` on are for any other server, which cannot fork. A server that is lost or silent makes the episode an error.
+
+    Pictures in observations are shown to a model that sees. For those of any other server, a text-only model reads a
+    note.
 
     Args:
         url: The server's base URL.
@@ -88,6 +93,7 @@ class RemoteEnv(Env):
             self.tasks = server.tasks
             self._data_digests = {"server": server.setting.get("content_digest") or server.setting["tasks_digest"]}
             wire.read_setting(self, server.setting)
+            self.shows_images = server.setting.get("shows_images", False)
             return
         self._translator = Translator(server, _checked(ForeignSettings(**limits)))
         self.tools = self._translator.tools
@@ -123,29 +129,33 @@ class RemoteEnv(Env):
         self._turn = 0
         self._gave_up = False
         if self._translator is None:
-            text = await self._reset_own_server(seed, options or {})
+            text, pictures = await self._reset_own_server(seed, options or {})
         else:
-            text = await self._reset_foreign_server(self._translator, prompt)
+            text, pictures = await self._reset_foreign_server(self._translator, prompt)
         self._running = True
-        return text, {"task": self.task.id}
+        return text, {"task": self.task.id, **pictures}
 
-    async def _reset_own_server(self, seed: int | None, options: dict[str, Any]) -> str:
+    async def _reset_own_server(self, seed: int | None, options: dict[str, Any]) -> Start:
         request = {key: value.id if isinstance(value, Task) else value for key, value in options.items()}
         request["seed"] = int(self.np_random.integers(2**32)) if seed is None else seed
         with self._errors():
             reply = await client_loop().run(self._connection.start(request))
         wire.read_setting(self, reply["observation"])
         self.task = load_tasks(self.tasks).by_id(reply["metadata"]["task"])
-        text: str = reply["observation"]["text"]
-        return text
+        return reply["observation"]["text"], wire.read_pictures(reply)
 
-    async def _reset_foreign_server(self, translator: Translator, prompt: str) -> str:
+    async def _reset_foreign_server(self, translator: Translator, prompt: str) -> Start:
         # The seed belongs to the task, or a held-out task would be no different from any other.
         seed = derive_seed(self.task.id) % 2**31 if prompt else int(self.task.id)
         request = {"seed": seed} | self._reset | _keywords(f"Task {self.task.id}: reset", self.task.get("reset"))
         with self._errors():
             reply = await client_loop().run(self._connection.start(request))
-        return "\n\n".join(filter(None, [prompt, translator.text(reply)])) or "Begin."
+        question = question_of(self.task)
+        contents = [Content(prompt, tuple(question.images), question.image_spans), translator.content(reply)]
+        shown = joined([each for each in contents if each.text or each.images], "\n\n")
+        if not shown.images:
+            return shown.text or "Begin.", {}
+        return shown.text, observation_info([with_content(Message("user"), shown)])
 
     async def astep(self, action: Action) -> Step:
         """Send an action to the server. The session is freed as soon as the episode ends."""
@@ -171,7 +181,7 @@ class RemoteEnv(Env):
             return await self._translator.step(message, self._turn, functools.partial(self._connection.ask, "step"))
         reply = await self._connection.ask("step", wire.Turn.write(message))
         wire.read_setting(self, reply["observation"])
-        info = reply["metadata"]
+        info = reply["metadata"] | wire.read_pictures(reply)
         self._gave_up = info.pop("gave_up")
         terminated = info.pop("terminated")
         truncated = info.pop("truncated")

@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from agentgym.base.concurrency import gather
 from agentgym.base.errors import ConfigError, ForkError
-from agentgym.core.messages import Action, ToolCall, observation_entry
+from agentgym.core.messages import Action, Message, ToolCall, observation_text
 from agentgym.gym.env import Env, make_in_thread, not_running
 from agentgym.gym.snapshots import close_env
-from agentgym.gym.steps import read_request, read_step
+from agentgym.gym.steps import read_request, read_start, read_step
 from agentgym.gym.wrappers import innermost
 from agentgym.interop.openenv import wire
 from agentgym.interop.openenv.wire import Json, Refused
@@ -94,13 +94,17 @@ class ServedSession:
             await self.close()
         self.env = self.env or await make_in_thread(self._sessions.make_env)
         options = request.model_dump(exclude={"seed", "episode_id"}, exclude_none=True)
-        text, info = await self.env.areset(seed=request.seed, options=options)
+        observation, info = await self.env.areset(seed=request.seed, options=options)
         if read_request(info) is not None:
             raise ConfigError("A program writes its own prompts, which OpenEnv cannot carry. Run it where you train.")
+        first = read_start(observation, info)
         episode = request.episode_id or secrets.token_hex(8)
         task = self.env.task.id
         self.state = wire.State(episode_id=episode, task=task, running=True)
-        return self._observation(self.env, text, None, False, {"task": task})
+        metadata: Json = {"task": task}
+        if first.images:
+            metadata["messages"] = wire.write_messages([first])
+        return self._observation(self.env, [first], None, False, metadata)
 
     async def _any_step(self, data: object) -> Json:
         kind = data.get("type") if isinstance(data, dict) else None
@@ -125,17 +129,24 @@ class ServedSession:
         result = read_step(step)
         self.state.step_count += 1
         self.state.running = not result.ended
-        info: Json = {"messages": list(map(observation_entry, result.messages)), "turn_rewards": result.turn_rewards}
+        info: Json = {"messages": wire.write_messages(result.messages), "turn_rewards": result.turn_rewards}
         if result.ended:
             info |= {"outcome_rewards": result.outcome_rewards, "success": result.success}
         info |= {"terminated": result.terminated, "truncated": result.truncated, "gave_up": innermost(env)._gave_up}
-        return self._observation(env, step[0], float(step[1]), result.ended, info)
+        return self._observation(env, result.messages, float(step[1]), result.ended, info)
 
-    def _observation(self, env: Env, text: str, reward: float | None, done: bool, metadata: Json) -> Json:
+    def _observation(
+        self, env: Env, messages: Sequence[Message], reward: float | None, done: bool, metadata: Json
+    ) -> Json:
         setting = wire.write_setting(env)
         changed = {} if setting == self._setting else setting
+        images = [image for message in messages for image in message.images]
+        of_examples = [image for example in changed.get("example_images", ()) for image in example["images"]]
+        wire.check_room([*images, *of_examples])
         self._setting = setting
-        observation = {"text": text, **changed, "metadata": metadata}
+        observation = {"text": observation_text(messages), **changed, "metadata": metadata}
+        if images:
+            observation["images"] = images
         return {"observation": observation, "reward": reward, "done": done, "metadata": metadata}
 
     async def _fork(self) -> "ServedSession":
