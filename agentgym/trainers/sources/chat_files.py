@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from agentgym.base.errors import ConfigError
@@ -14,6 +15,7 @@ from agentgym.core.digests import digest_text
 from agentgym.core.messages import Message, Schema, ToolCall, observation_text
 from agentgym.core.task_files.records import Record
 from agentgym.core.tree import Episode, Node, Tree, Turn
+from agentgym.trainers.sources.chat_pictures import read_entry, with_column
 
 NO_ENV = "episodes"
 """The `env` of a tree whose file does not say where it was played."""
@@ -31,13 +33,17 @@ class _Said:
     weight: float | None = None
 
 
-def chat_trees(records: Iterable[Record]) -> list[Tree]:
-    """A tree for each row. Rated conversations that answer the same prompt form one tree, and so a group."""
+def chat_trees(records: Iterable[Record], folder: Path = Path()) -> list[Tree]:
+    """A tree for each row. Rated conversations that answer the same prompt form one tree, and so a group.
+
+    Args:
+        folder: Where the paths of pictures start.
+    """
     trees: dict[object, Tree] = {}
     first_row: dict[bool, str] = {}  # of the single conversations, by whether it is rated
     for number, (where, value) in enumerate(records):
         try:
-            tree, is_rated = _read_row(value)
+            tree, is_rated = _read_row(value, folder)
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
         if len(tree.episodes) == 1:
@@ -56,23 +62,23 @@ def chat_trees(records: Iterable[Record]) -> list[Tree]:
     return list(trees.values())
 
 
-def _read_row(value: Any) -> tuple[Tree, bool]:
+def _read_row(value: Any, folder: Path) -> tuple[Tree, bool]:
     """The row's tree, and whether it is a single conversation with a rating."""
     if not isinstance(value, Mapping):
         raise ConfigError(f"a row must be an object, and this is {value!r:.60}. {_FORMS}")
     row = _in_one_form(_present(value))
     tools = _read_tools(row.get("tools", []))
-    prompt = _read_messages(row, "prompt", "user", tools) if "prompt" in row else []
+    prompt = _read_messages(row, "prompt", "user", tools, folder) if "prompt" in row else []
     for better, worse in _SIDES:
         if better in row or worse in row:
-            return _tree(row, _read_pair(row, better, worse, prompt, tools)), False
+            return _tree(row, _read_pair(row, better, worse, prompt, tools, folder)), False
     if "completion" in row:
         if row["completion"] == "":
             raise ConfigError('"completion" is empty. Fill it in, or remove the row.')
-        said = _after(prompt, _read_messages(row, "completion", "assistant", tools))
+        said = _after(prompt, _read_messages(row, "completion", "assistant", tools, folder))
         start = len(prompt)
     elif "messages" in row:
-        said = _read_messages(row, "messages", None, tools)
+        said = _read_messages(row, "messages", None, tools, folder)
         start = int(_number(row, "prompt_messages") or 0)
     else:
         raise ConfigError(
@@ -81,7 +87,7 @@ def _read_row(value: Any) -> tuple[Tree, bool]:
     verdict = _verdict(row, "success" if "success" in row else "label")
     reward = _number(row, "reward") if "reward" in row else verdict
     success = bool(verdict) if verdict is not None else reward is None or reward >= 1
-    episode = _episode(said, start, tools, _system(row))
+    episode = _episode(_with_pictures(said, row, folder), start, tools, _system(row))
     rated = replace(episode, success=success, outcome_rewards={"outcome": 1.0 if reward is None else reward})
     return _tree(row, [rated]), reward is not None
 
@@ -108,11 +114,14 @@ def _system(row: Mapping[str, Any]) -> str:
     return text
 
 
-def _read_pair(row: dict[str, Any], better: str, worse: str, prompt: list[_Said], tools: list[Schema]) -> list[Episode]:
+def _read_pair(
+    row: dict[str, Any], better: str, worse: str, prompt: list[_Said], tools: list[Schema], folder: Path
+) -> list[Episode]:
     for name in (better, worse):
         if not row.get(name):
             raise ConfigError(f'the pair has no "{name}". Give both sides, or remove the row.')
-    first, second = (_after(prompt, _read_messages(row, name, "assistant", tools)) for name in (better, worse))
+    sides = [_after(prompt, _read_messages(row, name, "assistant", tools, folder)) for name in (better, worse)]
+    first, second = (_with_pictures(side, row, folder) for side in sides)
     common = len(os.path.commonprefix([_texts(first), _texts(second)]))
     start = min(common, _last_reply(first), _last_reply(second))
     while start and first[start - 1].message.role == "assistant":
@@ -126,6 +135,11 @@ def _read_pair(row: dict[str, Any], better: str, worse: str, prompt: list[_Said]
         replace(chosen, success=True, outcome_rewards={"outcome": 1.0}, scores=scores),
         replace(rejected, outcome_rewards={"outcome": 0.0}),
     ]
+
+
+def _with_pictures(said: Sequence[_Said], row: Mapping[str, Any], folder: Path) -> list[_Said]:
+    messages = with_column([each.message for each in said], row, folder)
+    return [_Said(message, each.weight) for message, each in zip(messages, said, strict=True)]
 
 
 def _texts(said: Sequence[_Said]) -> list[str]:
@@ -183,7 +197,13 @@ def _tree(row: Mapping[str, Any], episodes: list[Episode]) -> Tree:
 
 
 def _digest(prompt: Node) -> str:
-    return digest_text(*(f"{message.role}: {message.text}" for message in prompt.messages), json.dumps(prompt.tools))
+    texts = [f"{message.role}: {message.text}" for message in prompt.messages]
+    pictures = [
+        json.dumps([number, [image.digest for image in message.images], message.image_spans])
+        for number, message in enumerate(prompt.messages)
+        if message.images
+    ]
+    return digest_text(*texts, json.dumps(prompt.tools), *pictures)
 
 
 def _present(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -215,7 +235,9 @@ def _number(row: Mapping[str, Any], name: str) -> float | None:
     return None if value is None else float(value)
 
 
-def _read_messages(row: Mapping[str, Any], name: str, role_of_text: str | None, tools: list[Schema]) -> list[_Said]:
+def _read_messages(
+    row: Mapping[str, Any], name: str, role_of_text: str | None, tools: list[Schema], folder: Path
+) -> list[_Said]:
     value = row[name]
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         try:
@@ -229,13 +251,13 @@ def _read_messages(row: Mapping[str, Any], name: str, role_of_text: str | None, 
     if not isinstance(value, list):
         form = "text or a list of messages" if role_of_text else "a list of messages"
         raise ConfigError(f'"{name}" must be {form}, and it is {value!r:.60}.')
-    return [_read_message(entry, tools) for entry in value]
+    return [_read_message(entry, tools, folder) for entry in value]
 
 
-def _read_message(entry: Any, tools: list[Schema]) -> _Said:
+def _read_message(entry: Any, tools: list[Schema], folder: Path) -> _Said:
     if isinstance(entry, Mapping) and "role" not in entry and entry.keys() >= {"from", "value"}:
         entry = {**entry, "role": _SPEAKERS.get(str(entry["from"]), entry["from"]), "content": entry["value"]}
-    message = Message.from_dict(entry)
+    message = read_entry(entry, folder)
     entry = _present(entry)
     if "function_call" in entry:
         raise ConfigError('a message has OpenAI\'s old "function_call". Write it as "tool_calls".')
