@@ -13,13 +13,16 @@ from typing import Any, TypedDict
 from agentgym.agents.endpoint_agent import compact_entries
 from agentgym.base.errors import ConfigError, suggest
 from agentgym.base.validation import Number, validate, whole_number
-from agentgym.core.messages import Message, native_entry
+from agentgym.core.images.files import images_folder
+from agentgym.core.messages import Message, Schema, native_entry
 from agentgym.core.tree import Episode, Node, Tree
 from agentgym.core.tree_files import PHASES, phase_of, read_trees, tree_files
 from agentgym.evaluation.folders import check_one_run
+from agentgym.viewer.export_pictures import as_seen, with_parts, with_places
 from agentgym.viewer.new_file import new_file
 
 FORMAT = 1
+FORMAT_WITH_PICTURES = 2
 _TOOL_FORMATS = ("native", "compact")
 
 
@@ -73,7 +76,8 @@ def export(
 ) -> ExportCounts:
     """Write episodes as chat JSON Lines for supervised training, with one conversation on each line.
 
-    An episode is always left out if it was an error, has no turn, or holds a call that could not be read.
+    An episode is always left out if it was an error, has no turn, or holds a call that could not be read. Pictures are
+    written into the file as `data:` URLs, in TRL's layout.
 
     Args:
         *runs: Run folders, or files of trees.
@@ -111,20 +115,22 @@ def export(
     envs: set[str] = set()
     counts = ExportCounts(episodes=0, conversations=0, without_tools=0, left_out={})
     with new_file(Path(out).expanduser(), "--out") as written:
+        has_pictures = _has_pictures(files, selection)
+        version = FORMAT_WITH_PICTURES if has_pictures else FORMAT
         for tree, episode in _episodes(files):
             envs.add(tree.env)
             if reason := selection.reason_to_leave_out(tree, episode):
                 left_out[reason] += 1
                 continue
             contexts = list(_contexts(episode))
-            chats = [_chat(path, first, compact=tool_format == "compact") for path, first in contexts]
+            chats = [_chat(path, first, tool_format, as_parts=has_pictures) for path, first in contexts]
             if unique:
                 digest = hashlib.sha256(_line({"chats": chats})).digest()
                 if digest in seen:
                     left_out["repeated"] += 1
                     continue
                 seen.add(digest)
-            written.writelines(_line(chat | _metadata(tree, episode)) for chat in chats)
+            written.writelines(_line(chat | _metadata(tree, episode) | {"format": version}) for chat in chats)
             counts["episodes"] += 1
             counts["conversations"] += len(chats)
             counts["without_tools"] += sum(_lacks_schemas(path) for path, _ in contexts)
@@ -167,6 +173,17 @@ def _episodes(files: Iterable[Path]) -> Iterator[tuple[Tree, Episode]]:
                 yield tree, episode
 
 
+def _has_pictures(files: Iterable[Path], selection: _Selection) -> bool:
+    """It is known before the first line is written, since a table needs the same columns and types in every row."""
+    return any(
+        message.images
+        for tree, episode in _episodes(file for file in files if images_folder(file).is_dir())
+        if not selection.reason_to_leave_out(tree, episode)
+        for path, _ in _contexts(episode)
+        for message in as_seen(path)
+    )
+
+
 def _metadata(tree: Tree, episode: Episode) -> dict[str, Any]:
     players = {"user": episode.user, "seat": episode.seat, "game": episode.game, "player": episode.player}
     return {name: value for name, value in players.items() if value is not None} | {
@@ -175,7 +192,6 @@ def _metadata(tree: Tree, episode: Episode) -> dict[str, Any]:
         "step": tree.step,
         "success": bool(episode.success),
         "reward": float(episode.reward) if math.isfinite(episode.reward) else None,
-        "format": FORMAT,
     }
 
 
@@ -196,12 +212,19 @@ def _lacks_schemas(path: Sequence[Node]) -> bool:
     return not path[0].tools and any(message.role == "tool" for node in path for message in node.messages)
 
 
-def _chat(path: Sequence[Node], first: Node, *, compact: bool) -> dict[str, Any]:
+def _chat(path: Sequence[Node], first: Node, tool_format: str, *, as_parts: bool) -> dict[str, Any]:
     """The replies before `first` belong to the prompt, since an earlier line trains them."""
-    messages = [message for node in path for message in node.messages]
-    prompt = [message for node in path[: path.index(first)] for message in node.messages]
-    tools = path[0].tools
-    if compact:
+    seen = as_seen(path)
+    messages = list(map(with_places, seen))
+    prompt = messages[: sum(len(node.messages) for node in path[: path.index(first)])]
+    chat = _text_chat(messages, prompt, path[0].tools, tool_format)
+    return chat | with_parts(chat["messages"], seen) if as_parts else chat
+
+
+def _text_chat(
+    messages: Sequence[Message], prompt: Sequence[Message], tools: Sequence[Schema], tool_format: str
+) -> dict[str, Any]:
+    if tool_format == "compact":
         entries = compact_entries(list(map(_with_inline_reasoning, messages)), tools)
         return {"messages": entries, "tools": "[]", "prompt_messages": len(compact_entries(prompt, tools))}
     # As text, which TRL parses: a column of objects takes its type from the first rows, and later ones may differ.

@@ -26,6 +26,7 @@ _SCRIPTS = (
     "address",
     "layout",
     "tree",
+    "pictures",
     "transcript",
     "reading",
     "open_tree",
@@ -43,6 +44,8 @@ class SavedPage:
     """How many trees the page holds."""
     of: int
     """How many trees the runs hold."""
+    lacks_pictures: bool
+    """Whether its trees are without their pictures, because not one fitted with them."""
 
 
 def _static(name: str) -> str:
@@ -77,6 +80,12 @@ def _element(name: str, text: str) -> str:
 
 def saved_page(runs: Sequence[Run], max_bytes: int = MAX_SAVED_BYTES) -> SavedPage:
     """Every curve, and as many trees as fit. Each is an element of its own, which is parsed when it is opened."""
+    saved = _filled_page(runs, max_bytes, with_pictures=True)
+    return saved if saved.trees or not saved.of else _filled_page(runs, max_bytes, with_pictures=False)
+
+
+def _filled_page(runs: Sequence[Run], max_bytes: int, *, with_pictures: bool) -> SavedPage:
+    """A tree goes in with all of its pictures or not at all. Each picture is held once, whichever trees show it."""
     held = [_without_trees(run) for run in runs]
     entries = [list(run.episodes.entries) for run in runs]
     room = max_bytes - len(page(_element("saved", _json({"format": _FORMAT, "runs": held}))))
@@ -84,25 +93,39 @@ def saved_page(runs: Sequence[Run], max_bytes: int = MAX_SAVED_BYTES) -> SavedPa
         raise ConfigError(f"The curves alone exceed a saved page's {max_bytes / 1e6:g} MB. Save fewer runs at a time.")
     summaries = list(map(_numbered_summaries, entries))
     elements = []
+    pictures: dict[str, str] = {}
     for number, index in _fair_order(list(map(len, entries))):
         entry = entries[number][index]
         items = held[number]["episodes"]["items"]
         if entry.length > room:
             continue
+        sizes = runs[number].image_sizes(entry) if with_pictures else {}
+        if sum(size * 4 // 3 for name, size in sizes.items() if name not in pictures) > room:  # as base64
+            continue
+        added = {}
         try:
             tree = runs[number].tree(entry)
+            if tree and with_pictures:
+                added = {name: _picture(runs[number], name) for name in tree["images"] if name not in pictures}
         except ConfigError as error:
             tree = {"problem": str(error)}
         element = _element(f"tree-{number}-{index}", _json(tree))
-        cost = len(element) + len(_json(summaries[number][index])) + 1
+        cost = len(element) + len(_json(summaries[number][index])) + 1 + sum(map(len, added.values()))
         if tree is not None and cost <= room:
             room -= cost
             items.append(summaries[number][index])
             elements.append(element)
+            pictures |= added
     for run in held:
         run["episodes"]["items"].sort(key=lambda item: item["index"])
     index_element = _element("saved", _json({"format": _FORMAT, "runs": held}))
-    return SavedPage(page("".join([index_element, *elements])), len(elements), sum(map(len, entries)))
+    html = page("".join([index_element, *elements, *pictures.values()]))
+    return SavedPage(html, len(elements), sum(map(len, entries)), bool(elements) and not with_pictures)
+
+
+def _picture(run: Run, name: str) -> str:
+    image = run.image(name)
+    return _element(f"image-{name}", _json(image.url)) if image else ""
 
 
 def _numbered_summaries(entries: Sequence[Entry]) -> list[dict[str, Any]]:

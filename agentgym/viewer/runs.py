@@ -1,5 +1,6 @@
 """Finds run folders, and answers the page's questions about each."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -7,12 +8,15 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
 from agentgym.base.errors import ConfigError, describe
+from agentgym.core.images.files import IMAGE_NAME, images_folder, stored_image
+from agentgym.core.images.image import Image
 from agentgym.core.run_folder import FORMAT
+from agentgym.core.tree import Tree
 from agentgym.core.tree_files import phase_of, read_line, skim_line, tree_files
 from agentgym.evaluation.folders import check_exists
 from agentgym.viewer.feed import Entry, Feed
@@ -46,6 +50,7 @@ class Run:
         self.name = name
         self.episodes = Feed(_tree_summary)
         self.metrics = Feed(_metrics_line)
+        self._images = images_folder(path) if path.is_file() else path / "images"
         self._lock = threading.Lock()
         self._decoder = TokenDecoder(self._tokenizer_sources)
 
@@ -117,7 +122,7 @@ class Run:
         while (entry := self.entry(epoch, start + len(found))) and (not found or time.monotonic() < deadline):
             try:
                 line = entry.read()
-                found.append(matching_episodes(read_line(line, entry.where), phrase) if line else [])
+                found.append(matching_episodes(self._read(line, entry), phrase) if line else [])
             except (ConfigError, TypeError, AttributeError):  # opening the tree says what is wrong with it
                 found.append([])
         return found
@@ -157,11 +162,29 @@ class Run:
         line = entry.read()
         if line is None:
             return None
-        tree = read_line(line, entry.where)
+        tree = self._read(line, entry)
         try:
             return tree_data(tree, self._decoder) | {"blame": self._blame(entry)}
         except (TypeError, AttributeError) as error:
             raise ConfigError(f"{entry.where}: not a tree ({describe(error)}). Restore or remove the line.") from error
+
+    def _read(self, line: bytes, entry: Entry) -> Tree:
+        with _without_path(self._images):
+            return read_line(line, entry.where, self._images)
+
+    def image(self, name: str) -> Image | None:
+        """A picture of this run's images folder, whose name must be the hash of its bytes."""
+        if not (IMAGE_NAME.fullmatch(name) and (self._images / name).is_file()):
+            return None
+        with _without_path(self._images):
+            return stored_image(self._images, name)
+
+    def image_sizes(self, entry: Entry) -> dict[str, int]:
+        """The bytes of each picture that a line names, without reading the tree or decoding any."""
+        if not self._images.is_dir():
+            return {}
+        names = {found[0] for found in IMAGE_NAME.finditer((entry.read() or b"").decode(errors="replace"))}
+        return {name: (self._images / name).stat().st_size for name in names if (self._images / name).is_file()}
 
     def _blame(self, entry: Entry) -> Any:
         """`agentgym.blame` writes its results in the order of its trees."""
@@ -198,6 +221,15 @@ class Runs:
         with self._lock:
             known = next((run for run in self._known.values() if run.name == name), None)
         return known or next((run for run in self.all() if run.name == name), None)
+
+
+@contextlib.contextmanager
+def _without_path(images: Path) -> Iterator[None]:
+    """An error may end up in a saved page, which must not hold the run's path."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(str(error).replace(str(images), images.name)) from None
 
 
 def _runs_in(path: Path) -> list[Path]:
@@ -248,7 +280,9 @@ def _metrics_line(line: bytes, file: Path, where: str) -> dict[str, float]:
 
 
 def _tree_summary(line: bytes, file: Path, where: str) -> dict[str, Any]:
-    record = skim_line(line, where)
+    images = images_folder(file)
+    with _without_path(images):
+        record = skim_line(line, where, images)
     turn_rewards = [sum(turn["rewards"].values()) for turn in record["turns"]]
 
     def row(episode: Mapping[str, Any]) -> list[Any]:

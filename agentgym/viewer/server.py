@@ -1,4 +1,4 @@
-"""Serves the page and its data. It only reads, and no request names a file."""
+"""Serves the page and its data. It only reads, and a request can name no file but a run's picture, by its hash."""
 
 import html
 import json
@@ -17,7 +17,7 @@ from agentgym.viewer.runs import Run, Runs
 _HTML = "text/html; charset=utf-8"
 _JSON = "application/json"
 _TEXT = "text/plain; charset=utf-8"
-_RUN_ROUTES = ("/api/findings", "/api/search", "/api/metrics", "/api/episodes", "/api/tree")
+_RUN_ROUTES = ("/api/findings", "/api/search", "/api/metrics", "/api/episodes", "/api/tree", "/api/image")
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -122,10 +122,18 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_json(run.search(epoch, int(number), query.get("phrase", "")))
         elif path == "/api/findings":
             self._send_json(run.findings())
+        elif path == "/api/image":
+            self._send_image(run, query.get("name", ""))
         elif (entry := run.entry(epoch, int(number))) and (tree := run.tree(entry)):
             self._send_json(tree)
         else:
             self._send(410, "The run has written this step again since it was listed.")
+
+    def _send_image(self, run: Run, name: str) -> None:
+        if image := run.image(name):
+            self._send(200, image, f"image/{image.format}")
+        else:
+            self._send(404, "The run's images folder has no such picture.")
 
     def _send_json(self, value: Any) -> None:
         self._send(200, json.dumps(value, separators=(",", ":")), _JSON)

@@ -1,15 +1,18 @@
 """One tree in the form that the page draws."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from agentgym.chat.formats.compact import write_call
-from agentgym.core.messages import Message, ToolCall
+from agentgym.core.images.files import image_name, images_of
+from agentgym.core.messages import Message, ToolCall, needs_eyes
 from agentgym.core.tree import Episode, Node, Tree, Turn
 from agentgym.viewer.tokens import TokenDecoder
 
 _LABEL_CHARS = 200
+_REPEATED_MARKER = re.compile(r"(<[^<>\s]{1,40}>|\[[A-Z_]{1,40}\])\1{3,}")
 _COPIED = (
     "outcome_rewards",
     "scores",
@@ -54,6 +57,8 @@ def tree_data(tree: Tree, decoder: TokenDecoder) -> dict[str, Any]:
             "count": len(node.tokens),
             "tools": finite(node.tools),
         }
+        if any(message.images for message in node.messages):
+            return data | {"text": _collapsed(node.text), "blind": read_only_notes(node)}
         if node.kind != "action":
             return data
         return data | {
@@ -93,7 +98,23 @@ def tree_data(tree: Tree, decoder: TokenDecoder) -> dict[str, Any]:
         "nodes": list(map(node_data, nodes)),
         "turns": finite(list(map(turn_data, turns))),
         "episodes": finite(list(map(episode_data, tree.episodes))),
+        "images": list(map(image_name, images_of(tree))),
     }
+
+
+def read_only_notes(node: Node) -> bool:
+    """Whether a model that cannot see was given the node, and so read the words that stand for its pictures."""
+    return bool(node.tokens) and not node.image_spans and not any(map(needs_eyes, node.messages))
+
+
+def _collapsed(text: str) -> list[str | dict[str, Any]]:
+    """The text in pieces, with each run of a picture's placeholder as the token and a count."""
+    pieces: list[str | dict[str, Any]] = []
+    done = 0
+    for run in _REPEATED_MARKER.finditer(text):
+        pieces += [text[done : run.start()], {"token": run[1], "count": len(run[0]) // len(run[1])}]
+        done = run.end()
+    return [*pieces, text[done:]]
 
 
 def _label(action: Node) -> str:
@@ -112,6 +133,18 @@ def shown_call(call: ToolCall) -> str:
     return f"{call} cannot be read: {call.error}" if call.error else write_call(call)
 
 
+def _parts(message: Message) -> list[str | dict[str, Any]]:
+    """The content with its pictures. It is divided here, since a browser counts characters differently."""
+    parts: list[str | dict[str, Any]] = []
+    done = 0
+    spans = message.image_spans or [(0, 0)] * len(message.images)
+    for image, (start, end) in zip(message.images, spans, strict=True):
+        picture = {"name": image_name(image), "size": image.size, "note": message.content[start:end]}
+        parts += [message.content[done:start], picture]
+        done = max(done, end)
+    return [part for part in (*parts, message.content[done:]) if part]
+
+
 def _message(message: Message) -> dict[str, Any]:
     parts = {
         "content": message.content,
@@ -119,5 +152,6 @@ def _message(message: Message) -> dict[str, Any]:
         "warning": message.warning,
         "calls": list(map(shown_call, message.tool_calls)),
         "error": message.error,
+        "parts": _parts(message) if message.images else None,
     }
     return {"role": message.role} | {name: part for name, part in parts.items() if part}

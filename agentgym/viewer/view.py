@@ -76,5 +76,7 @@ def _save(runs: Runs, path: Path) -> None:
     if saved.trees < saved.of:
         held = f"a random {saved.trees:,} of {saved.of:,} trees, to stay within {MAX_SAVED_BYTES / 1e6:g} MB"
     print(printable(f"Saved {path} ({len(saved.html) / 1e6:.1f} MB): every curve, and {held}."))
+    if saved.lacks_pictures:
+        print("Left out: the pictures, since no tree fits with its own. Share the run's folder to show them.")
     for problem in problems[:_MAX_PROBLEMS]:
         print(printable(f"Left out: {problem}"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from agentgym import Episode, Message, ToolCall, Tree
 from agentgym.core.tree import Node, Turn
-from agentgym.core.tree_files import tree_line
+from agentgym.core.tree_files import append_trees
 
 HOSTILE = '</script><script>window.broken = 1</script><img src=x onerror="window.broken = 1"><!-- {data} &amp;'
 
@@ -76,13 +76,23 @@ def hostile_tree():
     return Tree(HOSTILE, HOSTILE, (episode, replace(episode, ending="error", error=HOSTILE)), 1)
 
 
+def picture_tree(task, first, second, **observed):
+    """A prompt with a picture in its middle, and a tool's result whose picture covers a note."""
+    asked = Message("user", "🙂 Before.After.", images=[first], image_spans=[(9, 9)])
+    root = Node(None, "prompt", (asked,), f"Before.<start>{'<image>' * 64}<end>After.")
+    call = Node(root, "action", (Message("assistant", tool_calls=[ToolCall("look", {}, "call_0")]),), "look()")
+    result = Message("tool", "Seen: [a note].", call_id="call_0", images=[second], image_spans=[(6, 14)])
+    seen = Node(call, "observation", (result,), result.content, **observed)
+    episode = Episode(root, (Turn(call, seen), turn(seen, "Blue.")), ending="image_limit")
+    return Tree("Test-v0", str(task), (episode,), 1)
+
+
 def write_run(folder, trees=(), metrics=(), config=None, phase="train"):
     """Appends, so that it can also play a run that is still going."""
     (folder / "trees").mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"format": 1, **(config or {"recipe": {}})}))
     for tree in trees:
-        with (folder / "trees" / f"{tree.step:06d}-{phase}.jsonl").open("a") as file:
-            file.write(tree_line(tree))
+        append_trees(folder / "trees" / f"{tree.step:06d}-{phase}.jsonl", [tree])
     with (folder / "metrics.jsonl").open("a") as file:
         file.writelines(json.dumps({"format": 1, **line}) + "\n" for line in metrics)
     return folder

@@ -113,7 +113,9 @@ async function choose(row, { reveal = true, draft = null, turn = null } = {}) {
   let { layout } = openTree;
   if (!isSameTree) {
     try {
-      layout = layOut(await source.tree(run.name, run.episodes.epoch, row.tree.place));
+      const tree = await source.tree(run.name, run.episodes.epoch, row.tree.place);
+      for (const node of tree.nodes) node.run = run.name; // its pictures are fetched later, even once it is pinned
+      layout = layOut(tree);
     } catch (error) {
       if (!isStale()) openTree.close(error.message);
       return;

@@ -1,5 +1,13 @@
 // Where the data comes from: the server, or the elements of a saved page.
 
+const dataUrl = (blob) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
+  });
+
 function servedSource() {
   const token = new URLSearchParams(location.search).get("token");
   async function get(path, query = {}) {
@@ -16,6 +24,7 @@ function servedSource() {
     tree: (run, epoch, n) => json("tree", { run, epoch, n }),
     search: (run, epoch, n, phrase) => json("search", { run, epoch, n, phrase }),
     findings: (run) => json("findings", { run }),
+    image: async (run, name) => dataUrl(await (await get("api/image", { run, name })).blob()),
     page: async (runs) =>
       (
         await get(
@@ -34,6 +43,10 @@ function savedSource({ runs }) {
     runs: async () => runs.map((run) => run.about),
     since: async (what, run) => runs[place(run)][what],
     findings: async (run) => runs[place(run)].findings,
+    async image(run, name) {
+      if (!$(`image-${name}`)) throw new Error("This file had no room for it.");
+      return JSON.parse($(`image-${name}`).textContent);
+    },
     async search(run, epoch, n, phrase) {
       return runs[place(run)].episodes.items.slice(n).map((item) => {
         const tree = treeOf(run, item);

@@ -23,33 +23,39 @@ function verdictOf(episode) {
   return `${MARKS[outcome]} ${outcome}${how}, reward ${number(episode.reward)}`;
 }
 
-function messageBody(message) {
+function messageBody(message, node) {
   return [
     (message.warning || message.error) &&
       html("div", { class: "note" }, message.warning || `The call failed: ${message.error}`),
-    (message.reasoning || message.content || message.calls || !message.warning) &&
+    (message.reasoning || message.content || message.calls || message.parts || !message.warning) &&
       textBlock(
         message.reasoning && html("div", { class: "reasoning" }, message.reasoning),
-        [message.content, ...(message.calls ?? [])].filter(Boolean).join("\n"),
+        message.parts
+          ? partsWithPictures(message.parts, node)
+          : [message.content, ...(message.calls ?? [])].filter(Boolean).join("\n"),
       ),
   ];
 }
 
-function messageBlocks(messages, episode) {
+function messageBlocks(messages, node, episode) {
   const speaker = (message) => (message.role === "user" && episode.user ? "person" : message.role);
-  return messages.map((message) => said(speaker(message), messageBody(message)));
+  return messages.map((message) => said(speaker(message), messageBody(message, node)));
 }
+const rawBlock = (node) => textBlock(Array.isArray(node.text) ? rawWithPictures(node) : node.text);
 const nodeBlocks = (node, episode) =>
-  $("raw").checked ? said("raw", textBlock(node.text)) : messageBlocks(node.messages, episode);
+  $("raw").checked ? said("raw", rawBlock(node)) : messageBlocks(node.messages, node, episode);
 
 function promptBlocks(node, episode) {
   if ($("raw").checked) return nodeBlocks(node, episode);
   const earlier = node.messages.slice(0, -1);
   return [
     earlier.length > 0 &&
-      folded(`System prompt and context (${counted(earlier.length, "message")})`, messageBlocks(earlier, episode)),
+      folded(
+        `System prompt and context (${counted(earlier.length, "message")})`,
+        messageBlocks(earlier, node, episode),
+      ),
     node.tools.length > 0 && folded(counted(node.tools.length, "tool"), textBlock(JSON.stringify(node.tools, null, 2))),
-    messageBlocks(node.messages.slice(-1), episode),
+    messageBlocks(node.messages.slice(-1), node, episode),
   ];
 }
 
@@ -98,7 +104,7 @@ function actionBlock(action, credit) {
       ? textBlock(tokenSpans(action, credit))
       : asWritten
         ? textBlock(action.text)
-        : action.messages.map(messageBody),
+        : action.messages.map((message) => messageBody(message, action)),
     scored && !spelt && html("div", { class: "strip" }, tokenSpans(action, credit)),
     html(
       "div",
