@@ -66,6 +66,29 @@ def sandboxed():
     need("bubblewrap")
 
 
+@pytest.fixture(scope="session")
+def chromium():
+    from agentgym.base.errors import ConfigError, require_extra
+    from agentgym.envs.miniwob.programs import find_programs
+
+    try:
+        require_extra("miniwob", "MiniWoB-v0", "miniwob", "selenium")
+        find_programs()
+    except ConfigError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def running_browser(chromium):
+    """Keeps one episode open, so that the module's other episodes share its browser and start none."""
+    import agentgym
+
+    env = agentgym.make("MiniWoB-v0")
+    env.reset(seed=0)
+    yield
+    env.close()
+
+
 @pytest.fixture(params=["bubblewrap", pytest.param("docker", marks=pytest.mark.slow)])
 def either_sandbox(request):
     """An environment's options for each back end that isolates."""

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import TypedDict
 
 from agentgym.base.concurrency import run_sync
-from agentgym.base.errors import AgentGymError, describe, install_line
+from agentgym.base.errors import AgentGymError, describe, install_line, require_extra
 
 _EXTRAS = {
     "train": ("torch", "transformers", "peft"),
     "data": ("datasets", "pyarrow"),
     "math": ("math_verify",),
     "swe": ("swebench", "docker"),
+    "miniwob": ("miniwob", "selenium"),
     "serve": ("fastapi", "uvicorn", "websockets"),
     "mcp": ("mcp",),
     "ray": ("ray",),
@@ -24,7 +25,7 @@ class DoctorEntry(TypedDict):
     """Whether one part of agentgym works on this machine. It is an ordinary dict."""
 
     name: str
-    """The part: "python", a sandbox back end such as "bubblewrap", or an extra such as "train"."""
+    """The part: "python", a sandbox back end such as "bubblewrap", "chromium", or an extra such as "train"."""
     works: bool
     """Whether the part can be used."""
     detail: str
@@ -35,12 +36,13 @@ def doctor() -> list[DoctorEntry]:
     """Report what works on this machine, and what to install for the rest.
 
     Returns:
-        An entry for Python, for each sandbox back end and for each extra that is checked.
+        An entry for Python, for each sandbox back end, for the browser and for each extra that is checked.
     """
     parts: dict[str, Callable[[], str]] = {
         "python": platform.python_version,
         "bubblewrap": _bubblewrap,
         "docker": _docker,
+        "chromium": _chromium,
     }
     parts |= {extra: functools.partial(_extra, extra) for extra in _EXTRAS}
     report: list[DoctorEntry] = []
@@ -75,6 +77,20 @@ def _docker() -> str:
     if problem := backends.PROBLEMS["docker"]():
         raise AgentGymError(problem)
     return "the daemon answers"
+
+
+def _chromium() -> str:
+    from agentgym.envs.miniwob.browser import Browser
+    from agentgym.envs.miniwob.programs import find_programs
+
+    programs = find_programs()
+    require_extra("miniwob", "Driving Chromium", "selenium")
+    browser = Browser(programs)
+    try:
+        version = browser.send(browser.open_window(), "Browser.getVersion")["product"]
+    finally:
+        browser.stop()
+    return f"started {version} through {programs.driver}"
 
 
 def _extra(extra: str) -> str:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import agentgym
 
 NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs()}
-LIGHT = [id for id, needs in NEEDS.items() if not {"data", "sandbox"} & set(needs)]
+LIGHT = [id for id, needs in NEEDS.items() if not {"data", "sandbox", "chromium"} & set(needs)]
 SANDBOXED = [id for id, needs in NEEDS.items() if "sandbox" in needs]
 NEWEST = list({id.rpartition("-v")[0]: id for id in sorted(NEEDS)}.values())
 SMALL_DATA = {
@@ -24,7 +24,7 @@ SMALL_DATA = {
 
 
 def over(ids, slow=()):
-    marks = dict.fromkeys(slow, pytest.mark.slow) | {"ALFWorld-v0": pytest.mark.alfworld}
+    marks = dict.fromkeys([*slow, "MiniWoB-v0"], pytest.mark.slow) | {"ALFWorld-v0": pytest.mark.alfworld}
     return pytest.mark.parametrize("id", [pytest.param(id, marks=marks.get(id, ())) for id in ids])
 
 
@@ -34,6 +34,9 @@ def options(id, request, benchmark_file):
     if "sandbox" in NEEDS[id]:
         request.getfixturevalue("sandboxed")
         return {"max_turns": 4, "sandbox": "bubblewrap"} | ({"data": SMALL_DATA[id]} if id in SMALL_DATA else {})
+    if id == "MiniWoB-v0":
+        request.getfixturevalue("running_browser")
+        return {"max_turns": 4}
     if id == "Tau2-v0":
         return {"data": benchmark_file("tau2/domains/airline/policy.md").parents[2], "user": "oracle"}
     if id == "BFCL-v0":
@@ -47,7 +50,9 @@ def options(id, request, benchmark_file):
 @over(NEEDS, slow=SANDBOXED)
 def test_passes_our_check_and_gymnasium_s(id, options):
     report = agentgym.check(id, episodes=2 if id in LIGHT else 1, **options)
-    assert [finding.status for finding in report.findings] == ["passed"] * 5, str(report)
+    fork = "skipped" if id == "MiniWoB-v0" else "passed"
+    statuses = [finding.status for finding in report.findings]
+    assert statuses == ["passed", "passed", fork, "passed", "passed"], str(report)
     with closing(agentgym.make(id, **options)) as env, warnings.catch_warnings():
         warnings.simplefilter("error")
         check_env(env)
@@ -71,7 +76,7 @@ def test_global_random_state_is_neither_changed_nor_read(id, options):
         before, rng = global_random_state(), np.random.default_rng(0)
         with closing(agentgym.make(id, **options)) as env:
             seen = [env.reset(seed=12345), env.random_action(rng)]
-            with closing(env.fork()) as twin:
+            with closing(env.fork() if env.forkable else env) as twin:
                 seen.append(twin.step(twin.oracle()))
         assert global_random_state() == before
         return seen

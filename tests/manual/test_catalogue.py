@@ -22,7 +22,7 @@ def exchanges():
     """A test case for each `exchange` block: the environment's id, the options after it, and the block's text."""
     cases = []
     for id, words, exchange in re.findall(r"^```exchange (\S+)(.*?)\n(.*?)^```$", PAGE, re.M | re.S):
-        marks = [pytest.mark.alfworld] if id == "ALFWorld-v0" else []
+        marks = {"ALFWorld-v0": pytest.mark.alfworld, "MiniWoB-v0": pytest.mark.slow}.get(id, ())
         cases.append(pytest.param(id, words, exchange, id=id, marks=marks))
     return cases
 
@@ -66,6 +66,8 @@ def test_the_exchange_is_real(id, words, exchange, request, benchmark_file):
     task = options.pop("task", None)
     if "sandbox" in NEEDS[id]:
         request.getfixturevalue("sandboxed")
+    if "chromium" in NEEDS[id]:
+        request.getfixturevalue("chromium")
     if "data" in options:
         folder = Path(os.environ.get("AGENTGYM_DATA", "data"), options["data"])
         options["data"] = folder if folder.is_dir() else benchmark_file(options["data"])
