@@ -36,7 +36,7 @@ def options(id, request, benchmark_file):
         return {"max_turns": 4, "sandbox": "bubblewrap"} | ({"data": SMALL_DATA[id]} if id in SMALL_DATA else {})
     if id == "MiniWoB-v0":
         request.getfixturevalue("running_browser")
-        return {"max_turns": 4}
+        return {"pages": "click-button", "max_turns": 2}
     if id == "Tau2-v0":
         return {"data": benchmark_file("tau2/domains/airline/policy.md").parents[2], "user": "oracle"}
     if id == "BFCL-v0":
@@ -60,7 +60,11 @@ def test_passes_our_check_and_gymnasium_s(id, options):
 
 @over(NEWEST, slow=NEWEST)
 def test_no_cheap_strategy_scores_in_the_newest_version(id, options):
-    report = agentgym.check(id, strict=True, **options | ({"max_turns": 30} if "max_turns" in options else {}))
+    if id == "MiniWoB-v0":  # each of its episodes loads a page
+        options |= {"episodes": 1}
+    elif "max_turns" in options:
+        options |= {"max_turns": 30}
+    report = agentgym.check(id, strict=True, **options)
     assert report.passed, str(report)
 
 

@@ -77,4 +77,4 @@ def test_a_tree_sampler_is_refused_on_a_page_that_is_not_exact_for_its_observati
     for observation in ("image", "both"):
         options = {"pages": pages, "observation": observation}
         with pytest.raises(ForkError, match=r"byte for byte: enter-text\."):
-            agentgym.collect("MiniWoB-v0", "random", sampler="tree", env_options=options)
+            agentgym.collect("MiniWoB-v0", "random", limit=1, sampler="tree", env_options=options)
