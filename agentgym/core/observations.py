@@ -48,6 +48,8 @@ def _with_body(message: Message, body: str) -> Message:
             return start, end
         if start >= len(message.content) - tail:
             return start - lost, end - lost
-        return (head, len(body) - tail) if start < end else (head, head)
+        if not message.content[start:end].strip():
+            return head, head
+        return (head, len(body) - tail) if body[head : len(body) - tail].strip() else (0, len(body))
 
     return replace(message, content=body, image_spans=tuple(moved(*span) for span in message.image_spans))

@@ -390,7 +390,6 @@ class ToolEnv(Env):
 
     async def _invoke(self, tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> str | Message:
         call = functools.partial(call_for_text, tool.name, self.max_observation_chars, tool.function, args, kwargs)
-        result: str | Message
         if self.isolation == "process" and tool.is_method:
             result = await call_in_worker(self, call, self.tool_timeout)
         elif self.isolation == "process":
@@ -398,7 +397,7 @@ class ToolEnv(Env):
         else:
             bound_call = functools.partial(call, self) if tool.is_method else call
             result = await call_limited(bound_call, self.tool_timeout, None if tool.is_async else self._thread)
-        return result
+        return result if isinstance(result, Message) else str(result)
 
 
 def _first_message(of_task: Message, of_setup: Any) -> Message:

@@ -196,7 +196,7 @@ class _Launch:
             engine = stack.enter_context(contextlib.closing(self._engine(local, learner, folder.path)))
             if isinstance(engine, VllmEngine):
                 with progress.doing("Checking the vLLM servers"):
-                    engine.check(learner)
+                    engine.check(learner, any(each.shows_images for each in inputs))
             stages.surroundings.roles.by_name[POLICY].provide(LocalBackend(engine.local, engine.policy))
             workers = stack.enter_context(RayWorkers(recipe.workers))
             first_step = self.checkpoint.state.step if self.checkpoint else 0

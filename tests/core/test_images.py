@@ -108,6 +108,11 @@ def test_other_libraries_image_parts_are_read_in_their_place(part):
     assert Message.from_dict({"role": "user", "content": parts}).parts == ["Is", RED, " red?"]
 
 
+def test_words_on_either_side_of_a_picture_do_not_run_together():
+    message = Message.from_dict({"role": "user", "content": ["It is", RED, "as you see."]})
+    assert (message.content, message.parts) == ("It is\nas you see.", ["It is", RED, "as you see."])
+
+
 def test_nothing_is_fetched_and_an_assistant_shows_no_picture():
     with pytest.raises(ConfigError, match="is not fetched"):
         Message.from_dict({"role": "user", "content": [{"type": "image", "url": "https://example.invalid/a.png"}]})

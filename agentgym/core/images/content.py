@@ -21,17 +21,25 @@ class Content(NamedTuple):
 
 
 def join_parts(parts: Iterable[Part]) -> Content:
-    """Two texts in a row get a line break between them. A picture takes no room in the text."""
+    """Two texts in a row get a line break between them.
+
+    So do two that a picture parts, if they would run together. The picture then takes the place of that line break.
+    """
     text = ""
     images = []
-    spans = []
+    spans: list[Span] = []
     follows_text = False
     for part in parts:
-        if isinstance(part, str):
-            text += f"\n{part}" if follows_text else part
-        else:
+        if not isinstance(part, str):
             images.append(part)
             spans.append((len(text), len(text)))
+        elif follows_text:
+            text += f"\n{part}"
+        elif text[-1:].strip() and part[:1].strip():
+            spans[-1] = (len(text), len(text) + 1)
+            text += f"\n{part}"
+        else:
+            text += part
         follows_text = isinstance(part, str)
     return Content(text, tuple(images), tuple(spans) if any(end for _, end in spans) else ())
 

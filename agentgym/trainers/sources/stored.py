@@ -12,7 +12,7 @@ from agentgym.base.seeds import derive_seed
 from agentgym.chat.chat import Chat
 from agentgym.core.digests import digest_text
 from agentgym.core.messages import Schema
-from agentgym.core.task_files.sources import source_of
+from agentgym.core.task_files.sources import folder_of, source_of
 from agentgym.core.tasks import Task
 from agentgym.core.tree import Tree
 from agentgym.core.tree_files import phase_of, read_trees, tree_files, tree_line
@@ -74,7 +74,7 @@ def _read(source: str) -> list[Tree]:
         raise ConfigError(f"episodes: there is no file or folder {source}. Name a chat file or a run folder.")
     records = source_of(source).read(["prompt", "messages", "conversations", "completion", "chosen", "rejected"])
     are_trees = records and isinstance(records[0].value, Mapping) and {"nodes", "episodes"} <= records[0].value.keys()
-    return list(read_trees(find_data(path) or path)) if are_trees else chat_trees(records)
+    return list(read_trees(find_data(path) or path)) if are_trees else chat_trees(records, folder_of(source_of(source)))
 
 
 def _usable(tree: Tree) -> Tree:
