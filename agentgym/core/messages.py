@@ -185,6 +185,30 @@ def with_content(message: Message, content: Content) -> Message:
     return replace(message, content=content.text, images=content.images, image_spans=content.spans)
 
 
+def with_text(message: Message, text: str) -> Message:
+    """Pictures keep their places if the new text only adds to the old at its ends. Otherwise they come before it."""
+    shift = text.find(message.content)
+    spans = tuple((start + shift, end + shift) for start, end in message.image_spans) if shift >= 0 else ()
+    return replace(message, content=text, image_spans=spans)
+
+
+def as_one(messages: Sequence[Message]) -> Message:
+    """The first message with the `observation_text` of them all, and with all their pictures in their places."""
+    spans: list[Span] = []
+    length = 0
+    for message in messages:
+        shift = length + len(message.text) - len(message.content)  # a warning comes first
+        spans += [(start + shift, end + shift) for start, end in _places(message)]
+        length += len(message.text) + 1
+    images = tuple(image for message in messages for image in message.images)
+    content = Content(observation_text(messages), images, tuple(spans) if any(end for _, end in spans) else ())
+    return with_content(replace(messages[0], warning="") if messages else Message("user"), content)
+
+
+def _places(message: Message) -> Sequence[Span]:
+    return message.image_spans or [(0, 0)] * len(message.images)
+
+
 def as_shown(value: object) -> Message | None:
     """What a tool or an environment gave as a message, if it is one, a picture, or a list of texts and pictures."""
     if isinstance(value, Message):
@@ -197,8 +221,7 @@ def as_shown(value: object) -> Message | None:
 
 def needs_eyes(message: Message) -> bool:
     """Whether it has a picture for which no words stand."""
-    spans = message.image_spans or [(0, 0)] * len(message.images)
-    return not all(message.content[start:end].strip() for start, end in spans)
+    return not all(message.content[start:end].strip() for start, end in _places(message))
 
 
 def text_and_images(messages: Sequence[Message]) -> str:
@@ -301,8 +324,8 @@ def observation_messages(observation: str, info: Mapping[str, Any]) -> tuple[Mes
     images = _images_in(info, own_images)
     if observation_text(messages) == observation and images == own_images:
         return messages
-    first = messages[0] if messages else Message("user")
-    return (replace(first, content=observation, warning="", images=images, image_spans=()),)
+    changed = with_text(as_one(messages), observation)
+    return (changed if images == own_images else replace(changed, images=images, image_spans=()),)
 
 
 def _images_in(info: Mapping[str, Any], default: list[Image]) -> list[Any]:

@@ -15,7 +15,7 @@ from agentgym.base.readings import read_once
 from agentgym.base.seeds import derive_fraction
 from agentgym.base.validation import Share, validate
 from agentgym.core.images.image import Image
-from agentgym.core.messages import Message
+from agentgym.core.messages import Message, with_text
 from agentgym.core.task_files.pictures import with_pictures
 from agentgym.core.task_files.prompts import check_no_video, ground_truth, is_chat, split_chat
 from agentgym.core.task_files.records import Record, no_prompt_message
@@ -72,7 +72,7 @@ class Task(Mapping[str, Any]):
         """Have the history and the pictures of the task that this one was made from."""
         self.history = other.history
         self.images = other.images
-        self._image_spans = other._image_spans if self.prompt == other.prompt else ()
+        self._image_spans = with_text(question_of(other), self.prompt).image_spans if other.images else ()
 
     def __getitem__(self, key: str) -> Any:
         if key in self._fields:

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentgym.base.errors import ConfigError, InfrastructureError
 from agentgym.core.images.image import is_image
-from agentgym.core.messages import ChatRequest, Message, as_shown, observation_messages, observation_text
+from agentgym.core.messages import ChatRequest, Message, as_one, as_shown, observation_messages
 from agentgym.gym.env import Step
 from agentgym.gym.grading import finite, is_solved, yes_or_no
 
@@ -73,10 +73,7 @@ def read_start(observation: Any, info: Any) -> Message:
         raise ConfigError(f"reset() must return (text, info), and its observation is {observation!r:.60}.")
     if isinstance(observation, str) and not (isinstance(info, _INFO) and "images" in info):
         return Message("user", observation)
-    messages = _messages(observation, info)
-    if len(messages) == 1 and not messages[0].warning:
-        return replace(messages[0], role="user", call_id=None)
-    return Message("user", observation_text(messages), images=[image for each in messages for image in each.images])
+    return replace(as_one(_messages(observation, info)), role="user", call_id=None)
 
 
 def read_step(step: Step) -> StepResult:

@@ -21,7 +21,16 @@ from agentgym.base.errors import (
 )
 from agentgym.base.isolation import call_isolated
 from agentgym.base.validation import Seconds, validate, whole_number
-from agentgym.core.messages import Action, Message, ToolCall, observation_info, observation_text
+from agentgym.core.images.content import join_parts
+from agentgym.core.messages import (
+    Action,
+    Message,
+    ToolCall,
+    observation_info,
+    observation_text,
+    with_content,
+    with_text,
+)
 from agentgym.core.observations import MIN_OBSERVATION_CHARS, bound
 from agentgym.core.tasks import Data, Task, load_tasks
 from agentgym.gym import grading
@@ -222,7 +231,7 @@ class ToolEnv(Env):
         if self._gym_user:
             user_seed = int(self.np_random.integers(2**32))
             prompt = await self._gym_user.open(self.task, prompt, user_seed, self._run_calls_of_user)
-            first = first if prompt == first.content else Message("user", prompt, images=first.images)
+            first = with_text(first, prompt)
         if first.images:
             info |= observation_info([first])
         self._running = True
@@ -406,5 +415,9 @@ def _first_message(of_task: Message, of_setup: Any) -> Message:
         return of_task
     own = read_start(of_setup, {})
     if not own.images:
-        return replace(own, images=of_task.images)
-    return own if own.content else Message("user", of_task.content, images=[*of_task.images, *own.images])
+        return with_text(of_task, own.content)
+    if own.content:
+        return own
+    if of_task.image_spans:
+        return with_content(of_task, join_parts([*own.images, *of_task.parts]))
+    return replace(of_task, images=[*of_task.images, *own.images])

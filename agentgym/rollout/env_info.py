@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from agentgym.agents.roles.finding import check_roles
 from agentgym.base.errors import ForkError
-from agentgym.core.tasks import Tasks
+from agentgym.core.tasks import Tasks, task_images
 from agentgym.gym.env import Env, make_in_thread, tasks_of
 from agentgym.gym.mix import Mix
 from agentgym.gym.snapshots import cannot_branch
@@ -52,7 +52,7 @@ def look_over(env: Env, needs: Needs) -> EnvInfo:
         needs.check_env(env)
     name = env.spec.id if env.spec else type(env).__name__
     tasks = tasks_of(env)
-    shows_images = env.shows_images or any(task.images for task in tasks)
+    shows_images = env.shows_images or any(map(task_images, tasks))
     return EnvInfo(name, tasks, env.blocking, isinstance(inner, Mix), shows_images)
 
 

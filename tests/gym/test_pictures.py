@@ -1,5 +1,6 @@
 """Pictures from tools, tasks and observations reach the agent."""
 
+import gymnasium
 import PIL.Image
 import pytest
 
@@ -151,3 +152,45 @@ def test_zoom_holds_out_whole_answers_and_shows_the_card_that_was_asked_for():
     whole = env.reset(seed=0)[1]["images"][0].open()
     close = env.step(ToolCall("zoom", {"row": 2, "column": 3}))[4]["images"][0].open()
     assert close.getpixel((5, 5)) == whole.getpixel((240, 240)) != whole.getpixel((15, 240))
+
+
+COMPARISON = [{"prompt": "Is <image> or <image> red?", "images": [RED, BLUE], "answer": "done"}]
+
+
+@pytest.mark.parametrize(
+    ("given", "parts"),
+    [
+        (lambda task: f"Think. {task.prompt} Be brief.", ["Think. Is ", RED, " or ", BLUE, " red? Be brief."]),
+        (lambda task: BLUE, [BLUE, "Is ", RED, " or ", BLUE, " red?"]),
+    ],
+    ids=["text", "a picture"],
+)
+def test_a_tasks_pictures_keep_their_places_when_setup_adds_to_its_prompt(given, parts):
+    class Env(agentgym.ToolEnv):
+        def setup(self, task):
+            return given(task)
+
+    episode = played(lambda: Env(data=COMPARISON, heldout=0.0), lambda messages, tools: "done")
+    assert episode.prompt.messages[-1].parts == parts
+
+
+def test_pictures_keep_their_places_when_a_wrapper_adds_to_the_text():
+    def look(name: str):
+        """Look."""
+        return [f"{name}: ", {"red": RED, "blue": BLUE}[name]]
+
+    def agent(messages, tools):
+        return "done" if messages[-1].role == "tool" else [ToolCall("look", {"name": name}) for name in ("red", "blue")]
+
+    def make():
+        env = agentgym.ToolEnv([look], COMPARISON, heldout=0.0)
+        return gymnasium.wrappers.TransformObservation(env, lambda text: f"> {text}", None)
+
+    episode = played(make, agent)
+    assert episode.prompt.messages[-1].parts == ["> Is ", RED, " or ", BLUE, " red?"]
+    assert episode.turns[0].observation.messages[0].parts == ["> red: ", RED, "\nblue: ", BLUE]
+
+
+def test_a_picture_earlier_in_a_tasks_chat_is_known_before_playing():
+    chat = [Message("user", "Look.", images=[RED]), Message("assistant", "Yes."), Message("user", "What was it?")]
+    assert inspect_env(lambda: agentgym.ToolEnv([], [{"prompt": chat, "answer": "red"}], heldout=0.0)).shows_images
