@@ -154,6 +154,38 @@ def test_a_column_that_is_about_something_else_is_left_alone():
         assert shown({"prompt": "Open it.", "image": "cat.png"}) == ["Open it."]
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"image": URL.partition(",")[2]},
+        {"image": f" {URL}"},
+        {"images": json.dumps([URL])},
+        {"images": [RED, None]},
+        {"images": [], "image": RED},
+        {"images": float("nan"), "image": RED},
+    ],
+    ids=["base64", "a space", "a list in a cell", "a padded list", "an empty list", "NaN"],
+)
+def test_a_picture_is_found_in_the_forms_that_tables_give_it(columns):
+    assert shown({"prompt": "What?", **columns}) == [RED, "What?"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [{"bytes": None, "path": "cat.png"}, {"bytes": saved(square("red"), "GIF")}, "cat.webp", FIXTURES / "cat.png"],
+    ids=range(4),
+)
+def test_a_picture_is_never_left_out_in_silence(cell):
+    with pytest.warns(UserWarning, match="is not shown the pictures"):
+        assert shown({"prompt": "What?", "image": cell}) == ["What?"]
+
+
+@pytest.mark.parametrize("cell", ["", "python:3.12"])
+def test_a_mark_in_a_row_with_no_picture_stays_text_with_a_warning(cell):
+    with pytest.warns(UserWarning, match="its row holds no picture"):
+        assert shown({"prompt": "Mend docker run <image>", "image": cell}) == ["Mend docker run <image>"]
+
+
 def test_paths_start_beside_the_task_file_and_a_missing_picture_names_its_line(tmp_path):
     (tmp_path / "red.png").write_bytes(RED)
     (tmp_path / "good.csv").write_text("prompt,image\n<image>What?,red.png\n")

@@ -73,6 +73,7 @@ def test_prompts_that_differ_only_in_their_picture_are_different_tasks(read):
     assert trees[0].task != trees[1].task
 
 
+@pytest.mark.filterwarnings("ignore:A prompt has <image>")
 def test_a_row_that_only_speaks_of_images_stays_text(read):
     rows = [
         {"prompt": "Colour?", "completion": "Red.", "image": "python:3.11"},

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 4096 * 4096
 MAX_BYTES = 20 * 2**20
+BASE64_STARTS = ("iVBORw0KGg", "/9j/")
+"""How a PNG and a JPEG file begin in base64."""
 
 _SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
 _MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -114,9 +116,11 @@ def from_base64(text: str) -> Image:
 def load_image(source: object, folder: Path = Path()) -> Image:
     """A picture in any form that a user's own data gives it, which may name a file from `folder`."""
     if isinstance(source, Mapping):  # how the datasets package and its Parquet files hold one
-        source = source.get("bytes") or source.get("path")
+        source = source.get("bytes") or source.get("path") or source.get("url")
     if isinstance(source, str) and (source.startswith("data:") or "://" in source):
         return from_url(source)
+    if isinstance(source, str) and source.startswith(BASE64_STARTS):
+        return from_base64(source)
     if not isinstance(source, str | Path):
         return Image(source)  # type: ignore[arg-type]
     file = folder / Path(source).expanduser()

@@ -1,21 +1,16 @@
 """Puts the pictures of a chat file's row at their places in its conversation."""
 
-import contextlib
 import functools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from agentgym.base.errors import ConfigError
-from agentgym.core.images.content import Part, join_parts
 from agentgym.core.images.image import Image
-from agentgym.core.messages import Message, read_message, with_content
-from agentgym.core.task_files.pictures import with_pictures
+from agentgym.core.messages import Message, read_message
+from agentgym.core.task_files.pictures import COLUMNS, MARK, with_marks_filled, with_pictures
 
-_MARK = "<image>"
-_COLUMNS = ("images", "image")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _KEYS_OF_PLACEHOLDER = {"type", "index", "alt", "text"}
 
@@ -68,9 +63,9 @@ def with_column(messages: Sequence[Message], row: Mapping[str, Any], folder: Pat
             raise ConfigError('an image part holds no picture. Give one under "image", or in the row\'s "images".')
         spare = iter(pictures)
         return [_with_placeholders_filled(message, spare) for message in messages]
-    if not row.keys() & _COLUMNS:
+    if not row.keys() & COLUMNS:
         return list(messages)
-    marks = sum(message.content.count(_MARK) for message in messages if _may_show(message))
+    marks = sum(message.content.count(MARK) for message in messages if _may_show(message))
     if not marks and any(message.images for message in messages):
         return list(messages)  # the column repeats what the parts hold
     pictures = _column(row, marks, folder)
@@ -78,7 +73,7 @@ def with_column(messages: Sequence[Message], row: Mapping[str, Any], folder: Pat
         return list(messages)
     if marks:
         spare = iter(pictures)
-        return [_with_marks_filled(message, spare) if _may_show(message) else message for message in messages]
+        return [with_marks_filled(message, spare) if _may_show(message) else message for message in messages]
     first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
     if first is None:
         raise ConfigError("the row has pictures, and no user's message to hold them. Add one, or remove the row.")
@@ -91,31 +86,11 @@ def _may_show(message: Message) -> bool:
 
 def _column(row: Mapping[str, Any], places: int, folder: Path) -> Sequence[Image]:
     """The pictures that a task file's row would give a prompt with so many places."""
-    columns = {name: _cell(row.get(name)) for name in _COLUMNS}
-    messages = with_pictures(_MARK * places, columns, folder)
+    columns = {name: row[name] for name in COLUMNS if name in row}
+    messages = with_pictures(MARK * places, columns, folder)
     return messages[0].images if messages else ()
-
-
-def _cell(value: object) -> object:
-    """A CSV file holds a list as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError):
-            return json.loads(value)
-    return value
 
 
 def _with_placeholders_filled(message: Message, spare: Iterator[Image]) -> Message:
     images = tuple(next(spare) if image is _unfilled() else image for image in message.images)
     return replace(message, images=images)
-
-
-def _with_marks_filled(message: Message, spare: Iterator[Image]) -> Message:
-    if _MARK not in message.content:
-        return message
-    parts: list[Part] = []
-    for part in message.parts:
-        first, *others = part.split(_MARK) if isinstance(part, str) else [part]
-        parts.append(first)
-        for text in others:
-            parts += [next(spare), text]
-    return with_content(message, join_parts(parts))
