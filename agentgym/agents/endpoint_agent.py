@@ -12,16 +12,9 @@ from agentgym.chat.formats import attempts_a_call
 from agentgym.chat.formats.compact import describe_tools, parse_compact, write_example_call
 from agentgym.chat.images.entries import forms, with_places
 from agentgym.chat.images.processor import images_in
+from agentgym.core.entries import join_user_entries, text_entry, with_system_text
 from agentgym.core.images.content import Part, openai_parts
-from agentgym.core.messages import (
-    Message,
-    Schema,
-    ToolCall,
-    before_stop,
-    join_user_entries,
-    text_entry,
-    with_system_text,
-)
+from agentgym.core.messages import Message, Schema, ToolCall, before_stop
 from agentgym.core.tree import Node
 from agentgym.gym.env import Env
 from agentgym.models.served.endpoint import ContextFull, Endpoint

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from agentgym.base.errors import ConfigError
 from agentgym.chat.template import MARK, Template
 from agentgym.chat.tool_format import ToolFormat, read_or_report
-from agentgym.core.messages import Message, Schema, ToolCall, join_user_entries, native_entry
+from agentgym.core.entries import join_user_entries, native_entry
+from agentgym.core.messages import Message, Schema, ToolCall
 
 PROBE_TOOL: Schema = {
     "type": "function",

@@ -6,12 +6,11 @@ encoded again and a template that would rewrite earlier turns gets no chance to.
 """
 
 import bisect
-import contextlib
 import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from agentgym.chat.calls_in_template import render_exchange, reply_endings, take
 from agentgym.chat.choosing import choose_format, warn_of_unread_tools
 from agentgym.chat.formats import COMPACT, attempts_a_call
 from agentgym.chat.formats.compact import describe_tools, write_example_call
-from agentgym.chat.images.entries import forms, with_places
+from agentgym.chat.images.entries import with_places
 from agentgym.chat.images.processor import ImageProcessor, NoVision, images_in
 from agentgym.chat.saving import save_tokenizer, training_record
 from agentgym.chat.spans import difference, tokens_of, tokens_within, without
@@ -29,17 +28,9 @@ from agentgym.chat.template import MARK, Template
 from agentgym.chat.tool_format import read_or_report
 from agentgym.chat.values import parameter_schemas
 from agentgym.core.completion import Completion
+from agentgym.core.entries import join_user_entries, native_entry, text_entry, with_system_text
 from agentgym.core.images.tokens import own_inputs
-from agentgym.core.messages import (
-    Message,
-    Schema,
-    ToolCall,
-    join_user_entries,
-    native_entry,
-    needs_eyes,
-    text_entry,
-    with_system_text,
-)
+from agentgym.core.messages import Message, Schema, ToolCall, needs_eyes
 from agentgym.core.tree import Node, Span
 
 _PLACEHOLDER = "\ue000"  # a character for private use, which stands in for a part of a message
@@ -93,14 +84,16 @@ class Chat:
             shown[:count] = [Message("user", "\n\n".join(message.text for message in shown[:count]))]
         conversation = self._conversation(shown, tools)
         listed = tools if self._native else ()
+        if isinstance(self.images, ImageProcessor):  # a description may spell the token that stands for a picture
+            listed = self.template.escape(list(listed))
 
         def render(entries: list[dict[str, Any]]) -> str:
             text = self.template.try_render(entries, listed)
             return self.template.render(entries, list(map(_for_strict_templates, listed))) if text is None else text
 
-        text, pictures = self._with_pictures(render, conversation, seen)
+        text, pictures = self.images.write(render, conversation, seen)
         tokens, spans, text = self.template.encode(text)
-        filled = self._filled(tokens, tokens_of(pictures, spans))
+        filled = self.images.filled(tokens, tokens_of(pictures, spans))
         return Node(None, "prompt", tuple(messages), text, tuple(tokens), tools=tuple(tools), image_spans=filled)
 
     def action(self, context: Node, completion: Completion, tools: Sequence[Schema], stop: Sequence[str] = ()) -> Node:
@@ -212,7 +205,7 @@ class Chat:
             tuple(tokens),
             body=without(self._locate("content", action, seen, text, spans), of_pictures),
             warning=self._locate("warning", action, seen, text, spans),
-            image_spans=self._filled(tokens, of_pictures),
+            image_spans=self.images.filled(tokens, of_pictures),
         )
 
     def _as_seen(self, messages: Sequence[Message]) -> Sequence[Message]:
@@ -222,24 +215,6 @@ class Chat:
         if any(map(needs_eyes, messages)):
             self.check_sees_images()
         return [replace(message, images=()) for message in messages]
-
-    def _with_pictures(
-        self, render: Callable[[list[dict[str, Any]]], str], entries: list[dict[str, Any]], messages: Sequence[Message]
-    ) -> tuple[str, list[Span]]:
-        """The rendered entries with the messages' pictures written out, and the characters that each takes."""
-        count = len(images_in(messages))
-        if not count:
-            return render(entries), []
-        assert isinstance(self.images, ImageProcessor)
-        for form in forms(entries, self.images.marked):
-            with contextlib.suppress(ConfigError):
-                if (text := render(form)).count(self.images.mark) == count:
-                    return self.images.expand(text, messages)
-        raise ConfigError("The model's chat template does not show pictures. Give its own as model.chat_template.")
-
-    def _filled(self, tokens: Sequence[int], of_pictures: Sequence[Span]) -> tuple[Span, ...]:
-        images = self.images
-        return tuple(images.filled(tokens, span) for span in of_pictures) if isinstance(images, ImageProcessor) else ()
 
     def _already_written(self, sampled: str, bridge: str) -> str:
         """The start of a bridge for which a reply's stop token stands, as `<|return|>` does for gpt-oss's `<|end|>`."""
@@ -275,7 +250,7 @@ class Chat:
         """What the template writes after the last token of a reply's content, and where the pictures are in that."""
         shown = [Message("user", "a"), Message("assistant", MARK), *map(with_places, messages)]
         render = functools.partial(self._render_bridge, action, messages)
-        return self._with_pictures(render, self._conversation(shown, ()), messages)
+        return self.images.write(render, self._conversation(shown, ()), messages)
 
     def _render_bridge(self, action: Node, messages: Sequence[Message], conversation: list[dict[str, Any]]) -> str:
         if not (self._native and messages and messages[0].role == "tool"):

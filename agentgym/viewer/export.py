@@ -13,8 +13,9 @@ from typing import Any, TypedDict
 from agentgym.agents.endpoint_agent import compact_entries
 from agentgym.base.errors import ConfigError, suggest
 from agentgym.base.validation import Number, validate, whole_number
+from agentgym.core.entries import native_entry
 from agentgym.core.images.files import images_folder
-from agentgym.core.messages import Message, Schema, native_entry
+from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Episode, Node, Tree
 from agentgym.core.tree_files import PHASES, phase_of, read_trees, tree_files
 from agentgym.evaluation.folders import check_one_run

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import agentgym
 from agentgym import Message, ToolCall
 from agentgym.chat.chat import Chat
-from agentgym.core.messages import native_entry
+from agentgym.core.entries import native_entry
 from agentgym.gym.tools import Tool
 from tests.chat.test_chat import echo, play, tool_env
 from tests.support import families, models

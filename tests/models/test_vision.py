@@ -172,6 +172,26 @@ def noise_tool():
     """Show noise."""
 
 
+def test_a_tools_description_may_spell_the_token_of_a_picture(folders):
+    chat = load_local_model(ModelSettings(name=folders("qwen3_vl"))).chat
+    tool = {"type": "function", "function": {"name": "look", "description": "Gives <|image_pad|>."}}
+    prompt = chat.prompt([Message("user", "What?", images=[noise(0)])], [tool])
+    [(start, end)] = prompt.image_spans
+    assert prompt.tokens.count(prompt.tokens[start]) == end - start
+    assert "Gives <|image_pad|>." in prompt.text
+
+
+def test_a_fault_in_the_image_options_is_not_blamed_on_the_template(tmp_path):
+    scan = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8, "pan_and_scan_max_num_crops": 2}
+    scan["pan_and_scan_min_ratio_to_activate"] = 1.2
+    folder = vision.write(tmp_path, "gemma3")
+    file = tmp_path / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | scan))
+    chat = load_local_model(ModelSettings(name=folder)).chat
+    with pytest.raises(agentgym.ConfigError, match="pan and scan is not supported"):
+        chat.prompt([Message("user", "What?", images=[noise(0)])], ())
+
+
 def test_gemma_3s_tokens_are_those_of_its_own_processor(folders):
     local = load_local_model(ModelSettings(name=folders("gemma3")))
     names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}

@@ -14,7 +14,8 @@ from agentgym.base.concurrency import in_thread
 from agentgym.base.errors import ConfigError, InfrastructureError
 from agentgym.chat.template import Template
 from agentgym.core.batch import FloatArray
-from agentgym.core.messages import Message, Schema, native_entry
+from agentgym.core.entries import native_entry
+from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Usage
 from agentgym.models.local.loading import choose_device
 from agentgym.models.local.weights.adapter import is_adapter

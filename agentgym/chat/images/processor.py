@@ -1,14 +1,18 @@
 """A model's own image processor, with the text that its family writes for each picture."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from agentgym.base.errors import ConfigError, InfrastructureError, describe
+from agentgym.chat.images.entries import Entry, forms
 from agentgym.chat.images.families import FAMILIES
 from agentgym.core.images.image import Image
 from agentgym.core.messages import Message
 from agentgym.core.tree import Span
+
+Render = Callable[[list[Entry]], str]
 
 
 class Shape(NamedTuple):
@@ -30,6 +34,12 @@ class NoVision:
         return ConfigError(
             f"The model {name} cannot be shown this environment's pictures: {self.reason}. {self.remedy}."
         )
+
+    def write(self, render: Render, entries: list[Entry], messages: Sequence[Message]) -> tuple[str, list[Span]]:
+        return render(entries), []
+
+    def filled(self, tokens: Sequence[int], pictures: Sequence[Span]) -> tuple[Span, ...]:
+        return ()
 
 
 class ImageProcessor:
@@ -68,20 +78,36 @@ class ImageProcessor:
             self._shapes[image.size] = Shape(text, grid)
         return self._shapes[image.size]
 
-    def expand(self, text: str, messages: Sequence[Message]) -> tuple[str, list[Span]]:
-        """Rendered text with the messages' pictures in place of its marks, and the characters that each takes."""
+    def write(self, render: Render, entries: list[Entry], messages: Sequence[Message]) -> tuple[str, list[Span]]:
+        """The rendered entries with the messages' pictures written out, and the characters that each takes."""
+        images = images_in(messages)
+        if not images:
+            return render(entries), []
+        for form in forms(entries, self.marked):
+            with contextlib.suppress(ConfigError):
+                text = render(form)
+                if text.count(self.mark) == len(images):
+                    break
+        else:
+            raise ConfigError("The model's chat template does not show pictures. Give its own as model.chat_template.")
+        return self._expand(text, images)
+
+    def _expand(self, text: str, images: Sequence[Image]) -> tuple[str, list[Span]]:
         expanded, *pieces = text.split(self.mark)
         spans = []
-        for image, piece in zip(images_in(messages), pieces, strict=True):
+        for image, piece in zip(images, pieces, strict=True):
             written = self.shape(image).text
             spans.append((len(expanded) - len(self._before), len(expanded) + len(written) + len(self._after)))
             expanded += written + piece
         return expanded, spans
 
-    def filled(self, tokens: Sequence[int], within: Span) -> Span:
-        """Of a picture's tokens, the stretch from the first to the last that its features fill."""
-        places = [place for place in range(*within) if tokens[place] == self._config.image_token_id]
-        return places[0], places[-1] + 1
+    def filled(self, tokens: Sequence[int], pictures: Sequence[Span]) -> tuple[Span, ...]:
+        """Of each picture's tokens, the stretch from the first to the last that its features fill."""
+        spans = []
+        for start, end in pictures:
+            places = [place for place in range(start, end) if tokens[place] == self._config.image_token_id]
+            spans.append((places[0], places[-1] + 1))
+        return tuple(spans)
 
 
 def images_in(messages: Sequence[Message]) -> list[Image]:
