@@ -83,13 +83,15 @@ def in_trl(gate, recipe, micro_batch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--micro-batch", type=int, default=16, help="TRL's")
+    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
+    parser.add_argument("--tasks", type=int, default=2, help="in a step; the recipe has 16")
     parser.add_argument("--model", help="a model that the recipe has trained; by default a short warm start makes one")
     arguments = parser.parse_args()
     recipe = tomllib.loads(RECIPE.read_text())
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         recipe["model"] = {"name": arguments.model or sides.apart(warm_start, recipe, scratch)}
+        recipe["tasks_per_step"] = arguments.tasks
         del recipe["warm_start"]
         trainers = {
             "agentgym": (sides.ours, recipe),

@@ -221,6 +221,14 @@ def test_a_text_model_reads_the_words_that_stand_for_a_picture(tiny_model):
     assert chat.prompt([message], ()).tokens == chat.prompt([replace(message, images=())], ()).tokens
 
 
+def test_a_command_changes_how_many_tokens_a_picture_takes(folders, cli, tmp_path):
+    options = ["model.image_options.do_image_splitting=false", "model.image_options.max_image_size.longest_edge=8"]
+    limits = ["--limit", "1", "rollout.max_turn_tokens=1"]
+    assert cli("eval", "Zoom-v0", "--agent", folders("idefics3"), *options, *limits, "--out", tmp_path / "run")[0] == 0
+    [(start, end)] = next(agentgym.read_trees(tmp_path / "run")).episodes[0].prompt.image_spans
+    assert end - start == 1
+
+
 def test_a_misspelt_image_option_is_named(folders):
     with pytest.raises(agentgym.ConfigError, match='Did you mean "do_image_splitting"'):
         load_local_model(ModelSettings(name=folders("idefics3"), image_options={"do_image_spliting": False}))

@@ -9,6 +9,7 @@ from typing import Any
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from agentgym.base.errors import ConfigError, describe, suggest
+from agentgym.base.options import nest
 from agentgym.chat.images.families import FAMILIES, SMOLVLM, tokens_in_a_tile
 from agentgym.chat.images.processor import ImageProcessor, NoVision
 from agentgym.models.local.weights.pretrained import parts_beside_text
@@ -32,6 +33,7 @@ def load_image_processor(module: Any, tokenizer: Any, options: Mapping[str, Any]
     if config.model_type not in FAMILIES:
         return NoVision(f'pictures are not supported for "{config.model_type}"', "Choose SmolVLM, Qwen-VL or Gemma")
     files = module.origin.processor_files
+    options = nest(dict(options))  # a command line gives the deeper keys with dots
     try:
         processor = _read(files, config)
         if options:
