@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import json
+import os
 import tempfile
 import time
 import tomllib
 from pathlib import Path
 from statistics import median
 
+import gymnasium
 import sides
 
 import agentgym
@@ -22,12 +24,25 @@ def warm_start(recipe, out):
     return str(agentgym.train(recipe, short, out=out, progress=False).path / "model")
 
 
-def unshared(gate, recipe):
-    """Each episode is a row of its own in the update, and no picture's features outlast a pass."""
-    from agentgym.models.local import vision
+class Unshareable(gymnasium.Wrapper):
+    """Adds bytes after the end of each picture's file, which changes its hash and none of its pixels."""
 
-    vision.Vision._remembered = lambda self, image: self._encode(image).detach()
-    sides.ours(gate, recipe, {"update.packing": False})
+    def _marked(self, info):
+        return info | {"images": [image + os.urandom(8) for image in info.get("images", ())]}
+
+    def reset(self, **arguments):
+        observation, info = self.env.reset(**arguments)
+        return observation, self._marked(info)
+
+    def step(self, action):
+        *result, info = self.env.step(action)
+        return *result, self._marked(info)
+
+
+def unshared(gate, recipe):
+    """No two episodes share a picture or anything after it, and each is a row of its own in the update."""
+    agentgym.register("UnsharedZoom-v0", lambda: Unshareable(agentgym.make(recipe["env"]["id"])))
+    sides.ours(gate, recipe, {"env": "UnsharedZoom-v0", "update.packing": False})
 
 
 def play_in_trl(recipe, trainer, tasks):
