@@ -22,6 +22,7 @@ from agentgym.base.errors import ConfigError, InfrastructureError, suggest
 from agentgym.base.imports import load_async_function
 from agentgym.base.seeds import derive_fraction, derive_seed
 from agentgym.base.validation import Share
+from agentgym.core.assignments import Assignment
 from agentgym.core.batch import Aggregation, Batch, Estimate, FloatArray, Pair, Teaching, Tokens, Totals
 from agentgym.core.messages import Message, Schema
 from agentgym.core.tasks import Task
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Advantage",
+    "Assignment",
     "Attempt",
     "AuxiliaryLoss",
     "Batch",
@@ -92,6 +94,8 @@ Seam: TypeAlias = Literal[
     "task_sampler", "sampler", "context", "rewards", "filters", "advantage", "corrections", "policy_loss", "auxiliary"
 ]
 
+Chosen: TypeAlias = Sequence[Task | Assignment]
+
 Nested: TypeAlias = Annotated[Any, "another plug-in of the same seam"]
 """Annotates an option that names another plug-in of the same seam. The option arrives loaded, as a `Plugin`."""
 
@@ -103,10 +107,13 @@ ModelOption: TypeAlias = Annotated[Any, "a model"]
 
 
 class TaskSampler(Protocol):
-    """The recipe's `task_sampler`, which chooses the tasks to play."""
+    """The recipe's `task_sampler`, which chooses the tasks to play. It may be async."""
 
-    def __call__(self, tasks: Sequence[Task], count: int, step: int, seed: int, /) -> Sequence[Task]:
-        """Return `count` of the training tasks. `step` counts the calls from 1, and `seed` is the recipe's."""
+    def __call__(self, tasks: Sequence[Task], count: int, step: int, seed: int, /) -> "Chosen | Awaitable[Chosen]":
+        """Return `count` of the training tasks. `step` counts the calls from 1, and `seed` is the recipe's.
+
+        A task that it has made must have an id of its own. An `Assignment` may stand in place of any task.
+        """
 
 
 class Sampler(Protocol):
@@ -407,6 +414,27 @@ class RunContext:
     """The recipe's seed."""
     step: int = 0
     """The training step, counted from 1 in each stage."""
+    steps: int = 0
+    """How many steps the stage has."""
+    _tasks: dict[str, Task] = field(default_factory=dict, repr=False)
+    _play: Callable[..., Awaitable[list[Tree]]] | None = field(default=None, repr=False)
+
+    def task(self, id: str) -> Task:
+        """A training task of the environment, or one that was made for this step, as in `run.task(tree.task)`."""
+        if id not in self._tasks:
+            raise ConfigError(f'A plug-in reads the task "{id}", which the recipe\'s env does not have. Set env.')
+        return self._tasks[id]
+
+    async def play(self, tasks: Chosen, sampler: int | Sampler = 1, *, seed: int = 0) -> list[Tree]:
+        """Have the policy play some tasks on the side. The trees are not stored, remembered or trained on.
+
+        Args:
+            sampler: How many episodes each task gets, or a sampler.
+            seed: Two calls in one step need different seeds to get different episodes.
+        """
+        if self._play is None:
+            raise ConfigError("A plug-in plays episodes of its own, and this stage plays nothing. Remove `episodes`.")
+        return await self._play(tasks, sampler, seed)
 
 
 class History(Protocol):
@@ -496,6 +524,8 @@ class Runner(Protocol):
     """The task's id."""
     seed: int
     """The seed of this tree, from which a sampler should derive its own draws."""
+    step: int
+    """The training step, counted over the whole run, or 0 outside training."""
 
     @property
     def fields(self) -> Task | None:

@@ -140,9 +140,15 @@ class Chat:
 
     def conversation(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[Node]:
         """The nodes of a whole conversation up to its last reply. Every reply is an action."""
+        opening = list(itertools.takewhile(lambda message: message.role != "assistant", messages))
+        prompt = self.prompt(opening, tools)
+        return [prompt, *self.continued(prompt, messages[len(opening) :], tools)]
+
+    def continued(self, context: Node, messages: Sequence[Message], tools: Sequence[Schema]) -> list[Node]:
+        """The nodes below a context for messages that begin with a reply, up to their last reply."""
         runs = [list(run) for _, run in itertools.groupby(messages, lambda message: message.role == "assistant")]
-        nodes = [self.prompt(runs[0], tools)]
-        for run in runs[1 : len(runs) - len(runs) % 2]:
+        nodes = [context]
+        for run in runs if len(runs) % 2 else runs[:-1]:
             if run[0].role != "assistant":
                 nodes.append(self.observation(nodes[-1], run))
                 continue
@@ -150,7 +156,7 @@ class Chat:
                 if nodes[-1].kind == "action":
                     nodes.append(self.observation(nodes[-1], [Message("user", "")]))
                 nodes.append(self.written(nodes[-1], reply, tools))
-        return nodes
+        return nodes[1:]
 
     def _write_calls(self, calls: Sequence[ToolCall]) -> tuple[str, str]:
         """The calls as the template writes them, and the stop token that follows them."""

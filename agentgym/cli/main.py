@@ -65,6 +65,30 @@ def list_envs(as_json: Annotated[bool, typer.Option("--json", help="Print JSON."
 
 
 @app.command()
+def methods(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[WORD]...", help="Only methods with these words.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List or search the training methods, with the source and provenance of each."""
+    from agentgym.plugins.catalogue import list_methods
+
+    found = list_methods(" ".join(words or ()))
+    if as_json:
+        print(json.dumps(found))
+        return
+    for method in found:
+        ways = [f"preset={method['preset']}"] if method["preset"] else []
+        ways += [f"a plug-in for {method['seam']}"] if method["seam"] else []
+        ways += [f"with {method['uses']}"] if method["uses"] else []
+        print(f"{method['name']} ({', '.join(ways)})\n    {method['summary']}")
+        print(f"    Source: {method['source']}. Provenance: {method['provenance']}.")
+    if not found:
+        print("No method has all of those words. Try fewer.")
+
+
+@app.command()
 def check(
     env: EnvArgument,
     options: EnvOptions = None,

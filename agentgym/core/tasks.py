@@ -156,6 +156,10 @@ class Tasks(Sequence[Task]):
     def __repr__(self) -> str:
         return f"<{len(self)} tasks, {len(self.split('heldout'))} held out>"
 
+    def has(self, id: str | int) -> bool:
+        """Whether one of them has this id."""
+        return str(id) in self._by_id
+
     def by_id(self, id: str | int) -> Task:
         """The task with this id. Raises `ConfigError` if there is none."""
         if str(id) not in self._by_id:

@@ -128,6 +128,8 @@ class Turn:
     """Whether the action is the agent's notes for its own context. The environment never saw it."""
     unseen: str = field(default="", metadata={"format": 2})
     """What happened out of the agent's sight, such as the calls of a simulated user. It is for people to read."""
+    notes: Mapping[str, Any] = field(default_factory=dict, metadata={"format": 3})
+    """Anything that JSON can hold, for methods to read. The environment gives it as `info["turn_notes"]`."""
 
     @property
     def reward(self) -> float:
@@ -173,7 +175,7 @@ class Episode:
     drafts: tuple[Turn, ...] = ()
     """What was sampled and is not trained on as it stands: calls that were rolled back, or the guided original."""
     guided: bool = False
-    """Whether it was played with guidance that its prompt omits."""
+    """Whether it was played with help. If so, it does not count in a training step's `success_rate`."""
     scores: Mapping[str, float] = field(default_factory=dict, metadata={"format": 2})
     """Numbers by name that are no part of the reward, for advantages and filters to read."""
     replayed: Literal["train", "baseline"] | None = field(default=None, metadata={"format": 2})
@@ -189,6 +191,8 @@ class Episode:
     """The role of the second trained model that played it, or None if the policy did."""
     payoffs: Mapping[str, float] = field(default_factory=dict, metadata={"format": 2})
     """What every seat of its game earned."""
+    notes: Mapping[str, Any] = field(default_factory=dict, metadata={"format": 3})
+    """Anything that JSON can hold, which one plug-in leaves for another, such as a judge's advice for a teacher."""
 
     @property
     def outcome(self) -> float:
@@ -277,6 +281,12 @@ class Tree:
             pairs = zip(episode.turns, value, strict=True)
             turns = [paid_turns.setdefault((turn, each), paid(turn, "rewards", each)) for turn, each in pairs]
             episodes.append(replace(episode, turns=tuple(turns)))
+        return replace(self, episodes=tuple(episodes))
+
+    def with_notes(self, name: str, values: Sequence[Any]) -> "Tree":
+        """The tree with one more note on each episode whose value is not None."""
+        pairs = zip(self.episodes, values, strict=True)
+        episodes = [each if note is None else replace(each, notes={**each.notes, name: note}) for each, note in pairs]
         return replace(self, episodes=tuple(episodes))
 
     def nodes(self) -> list[Node]:

@@ -1,5 +1,6 @@
 """Reads what `step` returned, filling in what a plain environment may leave out."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,8 @@ class StepResult:
     """What happened in this step out of the agent's sight."""
     tools_changed: bool = False
     """Whether the agent is to be shown the environment's tools anew."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """What the environment records of this turn for methods to read."""
 
     @property
     def ended(self) -> bool:
@@ -110,4 +113,13 @@ def read_step(step: Step) -> StepResult:
     if isinstance(unseen := info.get("unseen"), str):
         result.unseen = unseen
     result.tools_changed = info.get("tools_changed") is True
+    if "turn_notes" in info:
+        result.notes = _as_stored(info["turn_notes"])
     return result
+
+
+def _as_stored(notes: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(notes, allow_nan=False)))
+    except (TypeError, ValueError):
+        raise InfrastructureError(f'info["turn_notes"] must be a dict that JSON can hold, not {notes!r:.80}.') from None

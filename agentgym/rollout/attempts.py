@@ -35,7 +35,7 @@ class Attempt:
         self._agent = setup.agent
         self._branch = branch
         self._subtree = subtree
-        self._guidance = guidance
+        self._guidance = "\n\n".join(filter(None, [setup.guidance, guidance]))
         self._env: Env | None = None
         self._requested: Node | None = None  # the next context, if the environment keeps the history itself
         self._rewritten: Node | None = None  # the next context, if it is not the last observation
@@ -94,6 +94,8 @@ class Attempt:
     def episode(self, ending: Ending, **fields: Any) -> Episode:
         if seating := self._seating:
             fields |= {"seat": seating.own_seat, "payoffs": seating.payoffs}
+        if self._setup.guidance:
+            fields |= {"guided": True, "notes": {"guidance": self._setup.guidance}}
         return Episode(
             self.prompt,
             tuple(self.turns),
@@ -133,6 +135,7 @@ class Attempt:
             seconds,
             seat=turn.seat,
             unseen=result.unseen,
+            notes=result.notes,
         )
         return result
 

@@ -8,8 +8,10 @@ from agentgym.agents.agent import Agent
 from agentgym.agents.model_agent import ModelAgent
 from agentgym.base.concurrency import gather
 from agentgym.base.seeds import derive_seed
+from agentgym.core.assignments import Assignment
 from agentgym.core.tree import Episode, Tree
 from agentgym.gym.env import Env
+from agentgym.rollout.assigned import env_for
 from agentgym.rollout.contexts import load_context
 from agentgym.rollout.env_info import EnvInfo
 from agentgym.rollout.runner import TaskRunner
@@ -42,12 +44,21 @@ class Collector:
         self._env = env or EnvInfo()
         if self._env.shows_images and isinstance(agent, ModelAgent):
             agent.chat.check_sees_images()
-        self._new_env = self._env.off_the_loop(make_env)
+        self._make_env = make_env
         self._on_episode = on_episode
         self._trees_at_once = settings.concurrency  # bounded as well as episodes, since each may hold forks
 
+    def with_sampler(self, sampler: Sampler) -> "Collector":
+        """The same with another sampler. It plays in this process."""
+        return Collector(self._make_env, self._agent, sampler, self._settings, self._env)
+
     async def collect(
-        self, tasks: Sequence[str], *, seed: int = 0, step: int = 0, on_tree: Callable[[Tree], None] | None = None
+        self,
+        tasks: Sequence[str | Assignment],
+        *,
+        seed: int = 0,
+        step: int = 0,
+        on_tree: Callable[[Tree], None] | None = None,
     ) -> list[Tree]:
         """A tree for each task id, in their order. Cancelling it closes every environment that it opened."""
         trees: dict[int, Tree] = {}
@@ -61,7 +72,12 @@ class Collector:
         return [trees[index] for index in range(len(tasks))]
 
     async def play_all(
-        self, tasks: Sequence[str], *, seed: int = 0, step: int = 0, keep: Callable[[int, Tree], None] | None = None
+        self,
+        tasks: Sequence[str | Assignment],
+        *,
+        seed: int = 0,
+        step: int = 0,
+        keep: Callable[[int, Tree], None] | None = None,
     ) -> None:
         """Play every task, and hold on to no tree. `keep` is given each, with the index of its task."""
         slots = asyncio.Semaphore(self._settings.concurrency)
@@ -70,9 +86,13 @@ class Collector:
 
         async def work() -> None:
             for index, task in queue:
-                times_played[task] += 1  # a task that comes twice in a step must not be played the same way twice
-                task_seed = derive_seed(seed, step, task, times_played[task]) % 2**32  # the widest that libraries take
-                tree = await self.play(task, task_seed, step, slots)
+                id = task if isinstance(task, str) else task.task.id
+                times_played[id] += 1  # a task that comes twice in a step must not be played the same way twice
+                task_seed = derive_seed(seed, step, id, times_played[id]) % 2**32  # the widest that libraries take
+                if isinstance(task, str):
+                    tree = await self.play(task, task_seed, step, slots)
+                else:
+                    tree = await self._play_assigned(task, task_seed, step, slots)
                 if keep is not None:
                     keep(index, tree)
 
@@ -80,8 +100,25 @@ class Collector:
 
     async def play(self, task: str, seed: int, step: int, slots: asyncio.Semaphore) -> Tree:
         """One tree, from the task's own seed. Each episode in play takes a slot."""
-        env = self._env.name_for(task)
-        setup = TaskSetup(self._new_env, self._agent, self._settings, task, seed, self._manage_context)
+        return await self._play_here(self._make_env, self._env, task, seed, step, slots)
+
+    async def _play_assigned(self, assignment: Assignment, seed: int, step: int, slots: asyncio.Semaphore) -> Tree:
+        make_env, info = env_for(assignment, self._make_env, self._env)
+        return await self._play_here(make_env, info, assignment.task.id, seed, step, slots, assignment.guidance)
+
+    async def _play_here(
+        self,
+        make_env: Callable[[], Env],
+        info: EnvInfo,
+        task: str,
+        seed: int,
+        step: int,
+        slots: asyncio.Semaphore,
+        guidance: str = "",
+    ) -> Tree:
+        env = info.name_for(task)
+        new_env = info.off_the_loop(make_env)
+        setup = TaskSetup(new_env, self._agent, self._settings, task, seed, self._manage_context, step, guidance)
 
         def tree_of(played: Sequence[Episode]) -> Tree:
             return Tree(env, task, tuple(episodes_by_seat(played, setup.learners)), step, seed)

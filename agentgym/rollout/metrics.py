@@ -33,7 +33,7 @@ def _keeping(tree: Tree, **wanted: str | None) -> Tree:
 
 def _taken(episode: Episode) -> list[Turn]:
     """The turns that an environment took for it. A correction is a draft that was never taken where it stands."""
-    if episode.guided:
+    if episode.guided and episode.drafts:
         return list(episode.drafts)
     return [*episode.turns, *(draft for draft in episode.drafts if draft.observation)]
 

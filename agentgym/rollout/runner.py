@@ -34,6 +34,7 @@ class TaskRunner:
     ) -> None:
         self.task = setup.task
         self.seed = setup.seed
+        self.step = setup.step
         self._setup = setup
         self._settings = setup.settings
         self._slots = slots

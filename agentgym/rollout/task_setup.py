@@ -25,6 +25,9 @@ class TaskSetup:
     task: str
     seed: int
     manage_context: ContextManager | None = None
+    step: int = 0
+    guidance: str = ""
+    """What every episode is told beside the task."""
     fields: Task | None = None
     """The task itself, which is known once an environment has been reset."""
     user: str | None = None

@@ -63,6 +63,10 @@ class Assembly:
         recipe = stage.recipe
         inputs = self.inputs[number]
         seed = derive_seed(recipe.seed, "stage", number) if number else recipe.seed
+        run = self.stages.surroundings.run
+        run.steps = recipe.steps
+        run._tasks = {task.id: task for task in inputs.env.tasks.split("train")} if inputs.env else {}
+        run._play = None
         heldout: list[Tree] = []
         source: TreeSource
         if inputs.stored:
@@ -122,6 +126,7 @@ class Assembly:
             self._collector(number, recipe.rollout.temperature, methods.sampler),
             self.engine,
             self.progress,
+            self.stages.surroundings.run,
             memory=self.stages.memory if self.stages.remembers else None,
             on_finished=learn_early if recipe.streams else None,
         )

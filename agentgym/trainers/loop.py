@@ -271,7 +271,9 @@ class Loop:
 
 
 def _unaided(tree: Tree) -> Tree:
-    return replace(tree, episodes=tuple(each for each in tree.episodes if not (each.guided or each.replayed)))
+    """A task sampler does see the episodes that it has itself guided."""
+    played = [each for each in tree.episodes if not each.replayed]
+    return replace(tree, episodes=tuple(each for each in played if not each.guided or "guidance" in each.notes))
 
 
 def _is_replayed(tree: Tree) -> bool:

@@ -18,6 +18,7 @@ import typer.main
 from agentgym.base.settings import Settings
 from agentgym.cli.main import app
 from agentgym.methods import BUILT_IN
+from agentgym.plugins.catalogue import list_methods
 from agentgym.plugins.loading import find_plugin, load_plugin, option_parameters
 from agentgym.seams import ModelOption, Needs, Nested
 from agentgym.trainers.recipes.files import presets
@@ -106,9 +107,15 @@ def methods():
     yield "A preset sets the keys below. The method's other keys keep their [defaults](recipe-keys.md#the-method)."
     yield table(["Preset", "What it sets"], [preset_row(name, keys) for name, keys in presets().items()])
 
+    yield "## Methods that are no single plug-in"
+    others = [method for method in list_methods() if not method["seam"]]
+    columns = ("summary", "source", "provenance", "uses")
+    rows = [[f"`{method['name']}`", *(method[column] or "" for column in columns)] for method in others]
+    yield table(["Name", "Summary", "Source", "Provenance", "Played with"], rows)
+
     yield "## Methods by seam"
     rows = [method_row(seam, name) for seam, names in BUILT_IN.items() for name in names]
-    yield table(["Name", "Seam", "Summary", "Source", "Checked against"], rows)
+    yield table(["Name", "Seam", "Summary", "Source", "Provenance", "Checked against"], rows)
 
     for seam, names in BUILT_IN.items():
         yield f"## {seam}"
@@ -146,14 +153,15 @@ def method_row(seam, name):
         found = [paragraph for paragraph in paragraphs if paragraph.startswith(label)]
         return found[0].removeprefix(label).removesuffix(".") if found else ""
 
-    return [method_link(name), f"`{seam}`", paragraphs[0], labelled("Source:"), labelled("Checked against:")]
+    origin = map(labelled, ("Source:", "Provenance:", "Checked against:"))
+    return [method_link(name), f"`{seam}`", paragraphs[0], *origin]
 
 
 def method_section(seam, name):
     target = find_plugin(seam, name, seam)
     text, meanings = read_docstring(target)
     yield f"### {name}"
-    yield re.sub(r"^(Source|Checked against|Where we differ):", r"**\1:**", text, flags=re.MULTILINE)
+    yield re.sub(r"^(Source|Provenance|Checked against|Where we differ):", r"**\1:**", text, flags=re.MULTILINE)
 
     needs = load_plugin(seam, {"name": name}).needs
     declared = [need_link(needs, field.name) for field in dataclasses.fields(Needs) if is_set(needs, field)]

@@ -17,6 +17,7 @@ from agentgym.models.settings import ModelSettings
 from agentgym.trainers.recipes.files import presets
 from tests.learner.test_learner import LargestTensor, learner, plain_loss, random_episodes, take_gradient
 from tests.support import models
+from tests.support.preset_setups import plain_presets
 from tests.support.trees import make_learner, methods, one_turn, supply_models, tree
 
 # Each kind of model with its tolerance, which is wider where the model's own code computes in float32.
@@ -83,7 +84,8 @@ def preset_gradient(name, preset, budget):
 def one_preset_for_each_loss():
     keys = ("policy_loss", "auxiliary", "corrections", "update")
     distinct = {}
-    for name, table in presets().items():
+    for name in plain_presets():
+        table = presets()[name]
         refines = methods(preset=name).objective.advantage.refine and name
         distinct.setdefault(repr([refines, *map(table.get, keys)]), name)
     return list(distinct.values())

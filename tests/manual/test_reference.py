@@ -71,16 +71,18 @@ def test_a_keys_values_are_put_in_words(site, key, values):
 def test_every_preset_shows_exactly_what_it_sets(site):
     markup = section(read(site, "methods"), "presets").replace("<br>", "\n")
     documented = {name: tomllib.loads(settings) for name, [settings] in rows(markup).items()}
-    assert documented == tomllib.loads((ROOT / "agentgym/methods/presets.toml").read_text())
+    written = tomllib.loads("\n".join(file.read_text() for file in (ROOT / "agentgym/methods/presets").glob("*.toml")))
+    keys = {name: {key: table[key] for key in table if key != "about"} for name, table in written.items()}
+    assert documented == {name: table for name, table in keys.items() if table}
 
 
 @pytest.mark.parametrize(("seam", "name"), METHODS)
 def test_every_method_has_a_summary_and_every_option_a_default_and_a_meaning(site, seam, name):
     page = read(site, "methods")
-    listed_seam, summary, source, checked_against = rows(section(page, "methods-by-seam"))[name]
+    listed_seam, summary, source, provenance, checked_against = rows(section(page, "methods-by-seam"))[name]
     assert listed_seam == seam
     assert summary
-    assert checked_against or not source
+    assert (provenance and checked_against) or not source
 
     own = section(page, name)
     assert summary in " ".join(plain(own).split())

@@ -18,6 +18,7 @@ from agentgym.rollout.settings import RolloutSettings
 from agentgym.trainers.recipes.files import load_recipe, presets
 from tests.support import models
 from tests.support.judges import longer_is_better
+from tests.support.preset_setups import plain_presets
 from tests.support.trees import credit, make_learner, methods, supply_models
 
 CHAT = Chat(models.tokenizer("smollm2"))
@@ -28,7 +29,7 @@ EXTRAS = {
     "hinge": {"auxiliary": {"epo": {"hinge": 2.0, "low": 0.9, "high": 1.1}, "kl": {"estimator": "k3+"}}},
     "turn branches": {"sampler": {"name": "eptree", "at": "turn"}, "advantage": {"name": "taco", "base": "gigpo"}},
 }
-RECIPES = {name: {"preset": name} for name in presets()} | EXTRAS
+RECIPES = {name: {"preset": name} for name in plain_presets()} | EXTRAS
 SMALL = {"treerl": {"sampler.trees": 2, "advantage.leaves": 6}, "turn branches": {"sampler.trees": 1}}
 SMALL |= {"tree-grpo": {}, "step-dpo": {}}
 
@@ -113,7 +114,7 @@ def train(tiny_model, tmp_path):
     return lambda overrides: agentgym.train(base, overrides, out=tmp_path / "run", progress=False)
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", plain_presets())
 def test_takes_optimiser_steps(name, train, tiny_model):
     teacher = {"models.teacher": tiny_model, "models.teacher.precision": "bfloat16"}  # so that it differs a little
     others = {"distill": teacher, "gkd": teacher, "ruler": {"models.judge": longer_is_better}}

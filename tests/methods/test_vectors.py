@@ -3,14 +3,20 @@
 Every case of every file in `vectors/` is run. A file whose method has no runner here fails.
 """
 
+import importlib
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
 
-from tests.support import credit_runners, loss_runners, model_runners
+from tests import support
 
 FILES = [json.loads(path.read_text()) for path in sorted((Path(__file__).parent / "vectors").glob("*.json"))]
+RUNNERS = {}
+for module in pkgutil.iter_modules(support.__path__):
+    if module.name.endswith("_runners"):
+        RUNNERS |= vars(importlib.import_module(f"tests.support.{module.name}"))
 
 
 def assert_close(got, expected, tolerance):
@@ -21,6 +27,8 @@ def assert_close(got, expected, tolerance):
     elif isinstance(expected, list):
         for pair in zip(got, expected, strict=True):
             assert_close(*pair, tolerance)
+    elif expected is None or isinstance(expected, str):
+        assert got == expected
     else:
         assert abs(got - expected) <= tolerance["abs"] + tolerance["rel"] * abs(expected)
 
@@ -29,5 +37,5 @@ def assert_close(got, expected, tolerance):
     ("file", "case"), [pytest.param(f, case, id=f"{f['method']}: {case['name']}") for f in FILES for case in f["cases"]]
 )
 def test_matches_the_reference(file, case):
-    run = (vars(credit_runners) | vars(loss_runners) | vars(model_runners))[file["method"]]
+    run = RUNNERS[file["method"]]
     assert_close(run(case["params"], case["inputs"]), case["expected"], file["tolerance"])

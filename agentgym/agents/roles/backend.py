@@ -9,7 +9,7 @@ from agentgym.agents.scripted import AgentFunction, function_agent
 from agentgym.base.errors import ConfigError, InfrastructureError
 from agentgym.core.batch import FloatArray
 from agentgym.core.messages import ChatReply, Message, Schema
-from agentgym.core.tree import Usage
+from agentgym.core.tree import Node, Usage
 from agentgym.gym.env import Env
 from agentgym.models.token_rows import TokenRow
 
@@ -79,6 +79,9 @@ class Backend:
     async def weigh(self, messages: Sequence[Message], labels: Sequence[str]) -> Answer[FloatArray]:
         """The log-prob of each label as the start of the reply."""
         self._refuse("weigh labels")
+
+    async def nodes(self, messages: Sequence[Message], tools: Sequence[Schema], after: Node | None) -> list[Node]:
+        self._refuse("write messages as tokens")
 
     async def scalar(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Answer[float]:
         self._refuse("give a scalar")

@@ -18,7 +18,7 @@ from agentgym.base.errors import ConfigError, InfrastructureError, describe
 from agentgym.core.batch import FloatArray
 from agentgym.core.images.tokens import model_inputs
 from agentgym.core.messages import Message, Schema
-from agentgym.core.tree import Usage
+from agentgym.core.tree import Node, Usage
 from agentgym.models.local.loading import LocalModel
 from agentgym.models.local.policy import LocalPolicy
 from agentgym.models.local.scoring.walk import Scorer, Wanted
@@ -69,6 +69,13 @@ class LocalBackend(Backend):
         rows = [continuation_row(prompt, list(template.encode(template.escape(label))[0])) for label in labels]
         logprobs = await self._run(rows, "logp")
         return Answer(np.array([each.sum() for each in logprobs]), Usage(len(prompt), 0))
+
+    async def nodes(self, messages: Sequence[Message], tools: Sequence[Schema], after: Node | None) -> list[Node]:
+        if after is None:
+            return self.local.chat.conversation(messages, tools)
+        if not messages or messages[0].role != "assistant" or after.kind == "action":
+            raise ConfigError("The messages after a prompt or an observation must begin with the assistant's reply.")
+        return self.local.chat.continued(after, messages, tools or after.path()[0].tools)
 
     async def scalar(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Answer[float]:
         """The head reads the state before the last reply's end of turn, as it does in training."""

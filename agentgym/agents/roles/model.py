@@ -96,6 +96,17 @@ class Model:
             raise ConfigError("score() takes actions and observations that have tokens, as a local model's have.")
         return await self._score_rows([node_row(node) for node in nodes], temperature)
 
+    async def tokenize(
+        self, messages: Messages, tools: Sequence[Schema] = (), *, after: Node | None = None
+    ) -> list[Node]:
+        """A conversation up to its last reply, as nodes in a local model's tokens. `score` takes its replies.
+
+        Args:
+            after: A prompt or an observation that the messages go on from. They then begin with a reply.
+        """
+        nodes: list[Node] = await self._find_role()._call("nodes", _read(messages), tools, after)
+        return nodes
+
     async def weigh(self, messages: Messages, labels: Sequence[str]) -> FloatArray:
         """How likely the reply is to begin with each label, such as "Yes" and "No". The numbers sum to 1."""
         if isinstance(labels, str) or len(labels) < 2 or not all(labels):

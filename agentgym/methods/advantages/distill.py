@@ -18,6 +18,8 @@ class Distill(SecondStage):
 
     Source: the repository thinking-machines-lab/tinker-cookbook.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Args:

@@ -12,6 +12,8 @@ def dr_grpo(trees: Sequence[Tree]) -> list[FloatArray]:
 
     Source: arXiv 2503.20783.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
     """
     return [centre([episode.reward for episode in tree.episodes]) for tree in trees]

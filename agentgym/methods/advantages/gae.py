@@ -28,6 +28,8 @@ class GAE:
 
     Source: arXiv 1506.02438, 2505.11821 for turn rewards, and 2504.20073 for the two levels.
 
+    Provenance: a framework's code, and the authors' for the two levels.
+
     Checked against: verl, and the authors' code for the two levels.
 
     Where we differ: their code finds the end of a turn by a reward that is not 0, and we use the real end. The level

@@ -21,6 +21,8 @@ class GiGPO:
 
     Source: arXiv 2505.10978.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: the preset's penalty is 0.01, since our wins earn 1 and theirs earn 10. A pool of equal values

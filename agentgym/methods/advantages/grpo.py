@@ -15,6 +15,8 @@ class GRPO:
 
     Source: arXiv 2402.03300.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

@@ -21,6 +21,8 @@ def raft(
 
     Source: arXiv 2504.11343.
 
+    Provenance: the authors' code.
+
     Checked against: cases worked out from the paper.
 
     Where we differ: we drop repeated episodes, can cap those of a task, and do not imitate a malformed turn.

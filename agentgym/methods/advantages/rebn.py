@@ -18,6 +18,8 @@ def rebn(trees: Sequence[Tree], *, gamma: Share = 1.0, eps: NonNegativeFloat = 1
 
     Source: arXiv 2510.01051.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Args:

@@ -18,6 +18,8 @@ class RLZVP(SecondStage):
 
     Source: arXiv 2509.21880.
 
+    Provenance: the paper.
+
     Checked against: cases worked out from the paper.
 
     Args:

@@ -15,6 +15,8 @@ class RLOO:
 
     Source: arXiv 2402.14740.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

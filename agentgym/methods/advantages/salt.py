@@ -18,6 +18,8 @@ class SALT:
 
     Source: arXiv 2510.20022.
 
+    Provenance: third-party notes.
+
     Checked against: cases worked out from a reimplementation.
 
     Where we differ: reasoning is not compared.

@@ -15,6 +15,8 @@ class Spiral:
 
     Source: arXiv 2506.24119.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: each environment of a mix and each trained model has baselines of its own.

@@ -19,6 +19,8 @@ class TACO(SecondStage):
 
     Source: the repository xiuyilou/TACO.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Args:

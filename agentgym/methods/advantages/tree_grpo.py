@@ -18,6 +18,8 @@ class TreeGRPO:
 
     Source: arXiv 2509.21240.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Args:

@@ -24,6 +24,8 @@ def treerl(trees: Sequence[Tree], *, leaves: PositiveInt | None = None) -> list[
 
     Source: arXiv 2506.11902.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: there is no final centring over the padded batch.

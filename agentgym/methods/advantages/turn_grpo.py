@@ -20,6 +20,8 @@ def turn_grpo(
 
     Source: arXiv 2505.11821.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: their code has one tool result. The rule for more is ours.

@@ -15,6 +15,8 @@ def turnwise(trees: Sequence[Tree]) -> list[list[list[float]]]:
 
     Source: arXiv 2606.08656.
 
+    Provenance: third-party notes.
+
     Checked against: cases worked out from notes on the paper.
 
     Where we differ: episodes of unequal length are our addition.

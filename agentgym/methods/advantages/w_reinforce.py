@@ -19,6 +19,8 @@ def w_reinforce(
 
     Source: arXiv 2506.01347.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: they go by the reward, and our default goes by success.

@@ -15,6 +15,8 @@ def mask(history: History, *, turns: PositiveInt = 2, placeholder: str = "[hidde
 
     Source: observation masking (arXiv 2508.21433).
 
+    Provenance: the paper.
+
     Checked against: cases worked out from this description.
 
     Args:

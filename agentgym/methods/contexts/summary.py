@@ -26,6 +26,8 @@ class Summary:
 
     Source: the idea of SUPO (arXiv 2510.06727).
 
+    Provenance: the abstract, with constants of ours.
+
     Checked against: cases worked out from this description.
 
     Args:

@@ -15,6 +15,8 @@ class MIS:
 
     Here w is the trainer's probability over the sampler's.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

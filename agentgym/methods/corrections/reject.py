@@ -21,6 +21,8 @@ class Reject:
 
     Here w is the trainer's probability over the sampler's.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

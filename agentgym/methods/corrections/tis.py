@@ -16,6 +16,8 @@ class TIS:
 
     Here w is the trainer's probability over the sampler's.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

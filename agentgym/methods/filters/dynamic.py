@@ -14,6 +14,8 @@ class Dynamic:
 
     Source: arXiv 2503.14476.
 
+    Provenance: the authors' code.
+
     Checked against: cases worked out from the paper.
 
     Where we differ: after the last round we train on what we have, where DAPO stops.

@@ -16,6 +16,8 @@ class StarPOS:
 
     Source: arXiv 2504.20073.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: the preset uses GRPO, and not their critic.

@@ -27,6 +27,8 @@ def bandpo(
 
     Source: arXiv 2603.04918.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code, for the bounds.
 
     Args:

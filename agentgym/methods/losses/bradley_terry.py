@@ -20,6 +20,8 @@ class BradleyTerry:
     A head gives s from the state before the last reply's end of turn. The margin comes from a pair file's column of
     that name. It reports `bradley_terry/accuracy`, which is the share of pairs that s puts in the right order.
 
+    Provenance: a framework's code.
+
     Checked against: TRL.
 
     Args:

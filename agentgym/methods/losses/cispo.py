@@ -12,6 +12,8 @@ def cispo(batch: Batch, *, eps_low: NonNegativeFloat = 10.0, eps_high: NonNegati
 
     Source: arXiv 2506.13585.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

@@ -17,6 +17,8 @@ def clip(
 
     Source: arXiv 1707.06347, and 1912.09729 for the bound.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

@@ -16,6 +16,8 @@ def cppo(batch: Batch, *, delta: PositiveFloat = 0.15, w_min: Share = 0.8, delta
 
     Source: arXiv 2606.10968.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: positions count sampled tokens only, so observations between them change nothing.

@@ -23,6 +23,8 @@ class DPO:
 
     Source: arXiv 2305.18290, and 2406.18629 for steps.
 
+    Provenance: a framework's code.
+
     Checked against: TRL.
 
     Where we differ: Step-DPO has a judge find the first wrong step. We take sibling turns of a tree whose episodes

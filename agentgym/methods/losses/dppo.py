@@ -24,6 +24,8 @@ def dppo(
 
     Source: arXiv 2602.04879.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Where we differ: there is no top-k form.

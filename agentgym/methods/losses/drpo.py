@@ -12,6 +12,8 @@ def drpo(batch: Batch, *, epsilon: PositiveFloat = 12.5) -> Tensor:
 
     Source: arXiv 2606.09821.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Args:

@@ -23,6 +23,8 @@ class Echo:
 
     Source: arXiv 2605.24517.
 
+    Provenance: the authors' code.
+
     Checked against: a public fork of the authors' code.
 
     Where we differ: the exact shape of the schedules is ours.

@@ -19,6 +19,8 @@ class EPO:
 
     Source: arXiv 2509.22576.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: their P is a constant, which moves the logged loss and has no gradient. `hinge` is our own

@@ -19,6 +19,8 @@ def espo(batch: Batch, *, alpha: NonNegativeFloat = 0.02, high_share: Share = 0.
 
     Source: arXiv 2512.00499.
 
+    Provenance: the paper.
+
     Checked against: cases worked out from the paper.
 
     Where we differ: where the paper's formulas and its prose disagree, we follow the prose.

@@ -16,6 +16,8 @@ class GKD:
 
     Source: arXiv 2306.13649.
 
+    Provenance: a framework's code.
+
     Checked against: TRL.
 
     Where we differ: they mix batches of the policy's samples with fixed data. Here a stage has one or the other.

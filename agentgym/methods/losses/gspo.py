@@ -15,6 +15,8 @@ def gspo(batch: Batch, *, eps_low: NonNegativeFloat = 3e-4, eps_high: NonNegativ
 
     Source: arXiv 2507.18071.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

@@ -19,6 +19,8 @@ class KL:
     k1 has no gradient in expectation. "k3+" has the value of k3 and the gradient of k2. The penalty costs a copy of
     the weights that are trained.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Args:

@@ -13,6 +13,8 @@ def loop(batch: Batch, *, epsilon: NonNegativeFloat = 0.1) -> Tensor:
 
     Source: arXiv 2502.01600.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Args:

@@ -23,6 +23,8 @@ class SDPO:
 
     Source: arXiv 2601.20802.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: the wording of the note is ours.

@@ -17,6 +17,8 @@ class Value:
 
     Source: arXiv 1707.06347.
 
+    Provenance: a framework's code.
+
     Checked against: verl.
 
     Where we differ: their critic is always a second model, and by default ours is a head on the policy.

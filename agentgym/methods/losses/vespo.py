@@ -22,6 +22,8 @@ def vespo(
 
     Source: arXiv 2602.10693.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Where we differ: each token's own A picks k and lambda.

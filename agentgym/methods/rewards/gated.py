@@ -11,6 +11,8 @@ def gated(episode: Episode, *, threshold: float = 1.0) -> Episode:
 
     Source: arXiv 2508.10548.
 
+    Provenance: the abstract, with constants of ours.
+
     Checked against: cases worked out from the abstract.
 
     Where we differ: the threshold is our choice.

@@ -16,6 +16,8 @@ class Overlong:
 
     Source: arXiv 2503.14476.
 
+    Provenance: the authors' code.
+
     Checked against: the authors' code.
 
     Args:

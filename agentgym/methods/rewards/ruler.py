@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from agentgym.methods.judging import json_objects
 from agentgym.seams import (
     ConfigError,
     Episode,
@@ -42,6 +43,8 @@ class Ruler:
     score every episode is asked for once more. If that fails too, the group's episodes are errors.
 
     Source: the repository OpenPipe/ART.
+
+    Provenance: the authors' code.
 
     Checked against: the authors' code.
 
@@ -111,13 +114,7 @@ def _case(episodes: Sequence[Episode]) -> str:
 
 def _read_scores(reply: str, count: int) -> list[float] | None:
     """The scores in the order of the attempts, or None unless each has exactly one."""
-    objects: list[Any] = []
-    for start in (index for index, character in enumerate(reply) if character == "{"):
-        try:
-            objects.append(json.JSONDecoder().raw_decode(reply, start)[0])
-        except (ValueError, RecursionError):
-            continue
-    verdicts = [each for each in objects if {"attempt", "score"} <= each.keys()]
+    verdicts = [each for each in json_objects(reply) if {"attempt", "score"} <= each.keys()]
     scores = {str(each["attempt"]).removeprefix("attempt_"): each["score"] for each in verdicts}
     in_order: list[Any] = [scores.get(str(number)) for number in range(1, count + 1)]
     numbers = [float(score) for score in in_order if type(score) in (int, float) and 0 <= score <= 1]

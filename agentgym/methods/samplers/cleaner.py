@@ -28,6 +28,8 @@ class Cleaner:
 
     Source: arXiv 2601.15141.
 
+    Provenance: the authors' code.
+
     Checked against: cases worked out from the paper.
 
     Where we differ: the environment is rolled back too, by a fork before each call. The old log-probs are computed

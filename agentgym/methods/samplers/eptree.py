@@ -45,6 +45,8 @@ class EPTree:
 
     Source: arXiv 2506.11902.
 
+    Provenance: the authors' code.
+
     Checked against: cases worked out from the paper.
 
     Where we differ: `at = "turn"` is ours. A stop word closes only its own reply. If a subtree has too few places,

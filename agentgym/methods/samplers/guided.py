@@ -19,6 +19,8 @@ class Guided:
 
     Source: arXiv 2506.11425.
 
+    Provenance: the paper.
+
     Checked against: cases worked out from the paper.
 
     Where we differ: the paper runs offline DPO, and here the retries join the group.

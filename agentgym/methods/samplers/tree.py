@@ -18,6 +18,8 @@ class TreeSampler:
 
     Source: arXiv 2509.21240.
 
+    Provenance: the authors' code.
+
     Checked against: cases worked out from the paper.
 
     Where we differ: the draws are made during play. A branch costs about ln(turns) forks, of which one is held.

@@ -2,9 +2,7 @@
 
 import functools
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,6 +13,7 @@ from agentgym.base.options import nest
 from agentgym.base.paths import find_beside
 from agentgym.gym.registry import FILE_OPTIONS
 from agentgym.models.served.endpoint import is_url
+from agentgym.plugins.catalogue import presets as presets
 from agentgym.seams import Seam
 from agentgym.trainers.recipes.idle_keys import (
     check_stage_labels,
@@ -110,11 +109,6 @@ def _fill_in_names(table: Table) -> None:
             table[name].setdefault("name", Recipe.model_fields[name].default.name)
     if isinstance(table.get("stages"), dict):
         table["stages"] = {label: stage for label, stage in table["stages"].items() if stage is not False}
-
-
-def presets() -> dict[str, Table]:
-    """The recipe keys that each preset sets, by its name."""
-    return tomllib.loads(resources.files("agentgym.methods").joinpath("presets.toml").read_text(encoding="utf-8"))
 
 
 def _preset(name: object) -> Table:

@@ -1,17 +1,22 @@
 """Trees that the policy plays."""
 
+import inspect
 import itertools
 import queue
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+from agentgym.agents.roles.settings import POLICY
 from agentgym.base.concurrency import Running
+from agentgym.base.errors import ConfigError
 from agentgym.base.seeds import derive_seed
-from agentgym.core.tree import Tree
+from agentgym.core.assignments import Assignment
+from agentgym.core.tree import Tree, Usage
+from agentgym.methods.samplers.chain import ChainSampler
 from agentgym.rollout.collector import Collector
 from agentgym.rollout.env_info import EnvInfo
-from agentgym.seams import TaskSampler
+from agentgym.seams import Chosen, RunContext, Sampler, TaskSampler
 from agentgym.trainers.engines import Engine
 from agentgym.trainers.progress import Progress
 from agentgym.trainers.recipes.recipe import Recipe
@@ -19,6 +24,10 @@ from agentgym.trainers.sources.memory import RunMemory
 from agentgym.trainers.sources.source import TreeSource
 
 OnTree = Callable[[Tree], None]
+
+
+async def _awaited(tasks: Awaitable[Chosen]) -> Chosen:
+    return await tasks
 
 
 @dataclass
@@ -35,14 +44,18 @@ class PlayedTrees(TreeSource):
     collector: Collector
     engine: Engine
     progress: Progress
+    run: RunContext
     memory: RunMemory | None = None
     on_finished: Callable[[list[Tree], int], None] | None = None
     """Is given a step's trees and its number as the trees finish, while the others are still played."""
     _playing: dict[int, Running[list[Tree]]] = field(default_factory=dict)
+    _made: list[str] = field(default_factory=list)
+    """The ids of the tasks that plug-ins have made in this step."""
     _to_remember: list[Tree] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._tasks = self.env.tasks.split("train")
+        self.run._play = self._play_on_the_side
 
     def trees(self, step: int) -> list[Tree]:
         played = self._played(step)
@@ -63,6 +76,9 @@ class PlayedTrees(TreeSource):
             self._to_remember = []
 
     def _played(self, step: int) -> list[Tree]:
+        for id in self._made:
+            self.run._tasks.pop(id, None)
+        self._made = []
         with self.progress.doing(f"Step {step}, playing") as tick:
             if self.on_finished:
                 return self._streamed(step, tick, self.on_finished)
@@ -82,19 +98,51 @@ class PlayedTrees(TreeSource):
             _, playing = self._playing.popitem()
             playing.stop()
 
-    def _draw(self) -> list[str]:
+    def _draw(self) -> list[str | Assignment]:
         self.draws += 1
         tasks = self.task_sampler(self._tasks, self.recipe.tasks_per_step, self.draws, self.task_seed)
-        return [task.id for task in tasks]
+        return self._to_play(self.engine.run(_awaited(tasks)) if inspect.isawaitable(tasks) else tasks)
 
-    def _play(self, tasks: list[str], step: int, on_tree: OnTree | None) -> Coroutine[Any, Any, list[Tree]]:
+    def _draw_ids(self) -> list[str]:
+        """A checkpoint holds only the ids of the tasks that are played ahead."""
+        tasks = self._draw()
+        ids = [task for task in tasks if isinstance(task, str)]
+        if len(ids) < len(tasks):
+            raise ConfigError("The task sampler makes or changes tasks, which cannot be played ahead. Set staleness=0.")
+        return ids
+
+    def _to_play(self, tasks: Chosen) -> list[str | Assignment]:
+        return [self._registered(task if isinstance(task, Assignment) else Assignment(task)) for task in tasks]
+
+    def _registered(self, assignment: Assignment) -> str | Assignment:
+        """An ordinary task is played by its id. A new one becomes known to `run.task`."""
+        task = assignment.task
+        if not self.env.tasks.has(task.id):
+            self.run._tasks[task.id] = task
+            self._made.append(task.id)
+            return assignment
+        if assignment.env is not None:
+            raise ConfigError(f'A task for another environment has the id "{task.id}" of one of the run\'s. Rename it.')
+        return assignment if assignment.guidance else task.id
+
+    async def _play_on_the_side(self, tasks: Chosen, sampler: int | Sampler, seed: int) -> list[Tree]:
+        collector = self.collector.with_sampler(ChainSampler(sampler) if isinstance(sampler, int) else sampler)
+        own_seed = derive_seed(self.task_seed, "on the side", self.run.step, seed)
+        trees = await collector.collect(self._to_play(tasks), seed=own_seed, step=self.run.step)
+        for action in (node for tree in trees for node in tree.nodes() if node.kind == "action" and node.usage):
+            self.run.models[POLICY]._find_role().count(cast(Usage, action.usage))
+        return trees
+
+    def _play(
+        self, tasks: Sequence[str | Assignment], step: int, on_tree: OnTree | None
+    ) -> Coroutine[Any, Any, list[Tree]]:
         return self.collector.collect(tasks, seed=self.recipe.seed, step=step, on_tree=on_tree)
 
     def _played_ahead(self, step: int) -> list[Tree]:
         furthest = min(step + self.recipe.staleness, self.last_step)
         for later in range(step, furthest + 1):
             if later not in self._playing:
-                tasks = self.drawn_ahead.get(str(later)) or self._draw()  # a resumed run has drawn them already
+                tasks = self.drawn_ahead.get(str(later)) or self._draw_ids()  # a resumed run has drawn them already
                 self.drawn_ahead[str(later)] = tasks
                 self._playing[later] = Running(self._play(tasks, later, None))
         trees = self._playing[step].future.result()
