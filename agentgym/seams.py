@@ -24,7 +24,7 @@ from agentgym.base.seeds import derive_fraction, derive_seed
 from agentgym.base.validation import Share
 from agentgym.core.assignments import Assignment
 from agentgym.core.batch import Aggregation, Batch, Estimate, FloatArray, Pair, Teaching, Tokens, Totals
-from agentgym.core.messages import Message, Schema
+from agentgym.core.messages import Action, Message, Schema
 from agentgym.core.tasks import Task
 from agentgym.core.tree import Episode, Node, Tree, Turn
 from agentgym.gym.env import Env
@@ -500,6 +500,15 @@ class Attempt(Protocol):
 
     async def act_again(self, action: Node, kept: int) -> Turn:
         """Sample an action that begins with the first `kept` tokens of an earlier one. It needs `has_tokens`."""
+
+    def write(self, action: Action, *, given: bool = False) -> Turn:
+        """A turn for an action that was not sampled, in the agent's own tokens. Pass it to `step` to take it.
+
+        Args:
+            action: Text, a `ToolCall`, a list of calls or a `Message`.
+            given: Whether the turn is only context. It is then never trained on and earns nothing, and the episode
+                counts as `guided`. Otherwise it is trained on as if it had just been sampled.
+        """
 
     async def step(self, turn: Turn) -> StepResult:
         """Take a turn's action in the environment, and add the turn to `turns`."""

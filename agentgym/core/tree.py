@@ -130,11 +130,13 @@ class Turn:
     """What happened out of the agent's sight, such as the calls of a simulated user. It is for people to read."""
     notes: Mapping[str, Any] = field(default_factory=dict, metadata={"format": 3})
     """Anything that JSON can hold, for methods to read. The environment gives it as `info["turn_notes"]`."""
+    given: bool = field(default=False, metadata={"format": 3})
+    """Whether the turn is only context for the turns after it. It is never trained on, and it earns nothing."""
 
     @property
     def reward(self) -> float:
-        """The sum of `rewards`."""
-        return math.fsum(self.rewards.values())
+        """The sum of `rewards`, or 0 for a turn that was given."""
+        return 0.0 if self.given else math.fsum(self.rewards.values())
 
     @property
     def errors(self) -> list[str]:

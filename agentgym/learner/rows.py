@@ -74,6 +74,8 @@ def episode_row(
         row.turns += [turn] * len(offsets)
 
     for index, (turn, credit) in enumerate(zip(episode.turns, episode.advantages, strict=True)):
+        if turn.given:
+            continue
         action = turn.action
         count = len(action.tokens)
         if count and not (mask_truncated and action.stop_reason == "length"):

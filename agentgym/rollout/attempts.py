@@ -9,7 +9,7 @@ from typing import Any
 from agentgym.agents.model_agent import ModelAgent
 from agentgym.base.errors import ConfigError, InfrastructureError
 from agentgym.base.seeds import derive_seed
-from agentgym.core.messages import ChatRequest, Message, observation_info, observation_text
+from agentgym.core.messages import Action, ChatRequest, Message, observation_info, observation_text
 from agentgym.core.tree import Ending, Episode, Node, Turn
 from agentgym.gym.env import Env, opening
 from agentgym.gym.players.seating import Seating
@@ -96,6 +96,8 @@ class Attempt:
             fields |= {"seat": seating.own_seat, "payoffs": seating.payoffs}
         if self._setup.guidance:
             fields |= {"guided": True, "notes": {"guidance": self._setup.guidance}}
+        if any(turn.given for turn in self.turns):
+            fields |= {"guided": True}
         return Episode(
             self.prompt,
             tuple(self.turns),
@@ -111,6 +113,14 @@ class Attempt:
 
     async def act_again(self, action: Node, kept: int) -> Turn:
         return await self._timed(self._model_agent().resume(action, kept, self.env, self._seed(), self.room))
+
+    def write(self, action: Action, *, given: bool = False) -> Turn:
+        message = Message.from_action(action)
+        if self.has_tokens:
+            node = self._model_agent().chat.written(self.context, message, self.env.tools)
+        else:
+            node = Node(self.context, "action", (message,), message.text, stop_reason="stop")
+        return Turn(node, seat=self._seat, given=given)
 
     def splice(self, context: Node, reasoning: Node | None, call: Node) -> Node:
         if not self.has_tokens:
@@ -130,12 +140,13 @@ class Attempt:
         self.turns[-1] = Turn(
             turn.action,
             observation,
-            result.turn_rewards,
+            {} if turn.given else result.turn_rewards,
             turn.policy_seconds,
             seconds,
             seat=turn.seat,
             unseen=result.unseen,
             notes=result.notes,
+            given=turn.given,
         )
         return result
 
