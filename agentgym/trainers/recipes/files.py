@@ -48,6 +48,7 @@ def load_recipes(source: RecipeSource, *overrides: Mapping[str, Any]) -> tuple[R
     layers = _layers(source, overrides)
     recipe = _checked(layers)
     shared = [{key: value for key, value in layer.items() if key != "stages"} for layer in layers]
+    layers = [{"stages": _stages_of_preset(layers)}, *layers]
     check_stage_labels([layer.get("stages", {}) for layer in layers])
     by_stage = {}
     for label in recipe.stages:
@@ -56,7 +57,9 @@ def load_recipes(source: RecipeSource, *overrides: Mapping[str, Any]) -> tuple[R
             if any(key in table for table in own):
                 raise ConfigError(f'"{key}" holds for the whole run. Move stages.{label}.{key} out of the stage.')
         try:
-            by_stage[label] = _checked([*shared, *own])
+            if _stages_of_preset(own):
+                raise ConfigError("Its preset has stages of its own. Name that preset for the whole recipe.")
+            by_stage[label] = _checked([*shared, *own], is_stage=True)
         except ConfigError as error:
             raise ConfigError(f'In the stage "{label}": {error}') from None
         if not by_stage[label].plays:
@@ -81,12 +84,21 @@ def _layers(source: RecipeSource, overrides: Sequence[Mapping[str, Any]]) -> lis
     return [*layers, changes]
 
 
-def _checked(layers: list[Table]) -> Recipe:
+def _stages_of_preset(layers: Sequence[Table]) -> Table:
+    """The stages that the last preset among these tables brings."""
+    names = [layer["preset"] for layer in layers if layer.get("preset") is not None]
+    stages: Table = _preset(names[-1]).get("stages", {}) if names else {}
+    return stages
+
+
+def _checked(layers: list[Table], *, is_stage: bool = False) -> Recipe:
     table = _update({}, functools.reduce(_merge, layers))
     preset = table.pop("preset", None)
     if preset is not None:
         layers = [_preset(preset), *layers]
         table = _merge(layers[0], table)
+    if is_stage:
+        table.pop("stages", None)
     _fill_in_names(table)
     recipe = Recipe.read(table)
     for seam in _PLUGIN_LISTS:
