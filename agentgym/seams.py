@@ -498,6 +498,12 @@ class Attempt(Protocol):
     async def act(self, label: Sequence[int | str] = ()) -> Turn:
         """Sample the next action without taking it. A second draw at the same place needs a label of its own."""
 
+    async def complete(self, beginning: str) -> Turn:
+        """Sample the rest of an action that begins with some text. It needs `has_tokens`.
+
+        That text is never trained on, and the episode counts as `guided`.
+        """
+
     async def act_again(self, action: Node, kept: int) -> Turn:
         """Sample an action that begins with the first `kept` tokens of an earlier one. It needs `has_tokens`."""
 
@@ -549,6 +555,7 @@ class Runner(Protocol):
         watch: Callable[[Snapshot], Awaitable[None]] | None = None,
         take_turn: Callable[[Attempt], Awaitable[StepResult]] | None = None,
         guidance: str = "",
+        preface: str = "",
     ) -> Episode:
         """Play one episode to its end. A fault of the infrastructure comes back as an episode with an `error`.
 
@@ -559,6 +566,7 @@ class Runner(Protocol):
             watch: Called after each turn that does not end the episode.
             take_turn: Adds one turn to the attempt. By default it is `attempt.step(await attempt.act())`.
             guidance: Text to add to the first observation.
+            preface: Text to put before the system prompt.
         """
 
     async def run_oracle(self) -> Episode:

@@ -53,7 +53,16 @@ class ModelAgent:
         rest = await self._generate(source.parent, tokens, seed, max_tokens - reused)
         whole = replace(rest, tokens=tokens + rest.tokens, logprobs=logprobs + rest.logprobs)
         action = self.chat.action(source.parent, whole, env.tools, self.stop)
-        return replace(action, source=source, reused=reused) if reused else action
+        return replace(action, source=source, reused=reused, given=min(source.given, reused)) if reused else action
+
+    async def complete(self, context: Node, beginning: str, env: Env, seed: int, max_tokens: int) -> Node:
+        """An action that begins with some text, which is cut short if it would leave the model no token of its own."""
+        template = self.chat.template
+        encoded, _, _ = template.encode(template.escape(beginning))
+        given = tuple(encoded[: max_tokens - 1])
+        rest = await self._generate(context, given, seed, max_tokens - len(given))
+        whole = replace(rest, tokens=given + rest.tokens, logprobs=(0.0,) * len(given) + rest.logprobs)
+        return replace(self.chat.action(context, whole, env.tools, self.stop), given=len(given))
 
     def splice(self, context: Node, reasoning: Node | None, call: Node, env: Env) -> Node:
         """An action in `context` from the tokens of others: all of `call`, or its call after another's reasoning."""

@@ -81,6 +81,9 @@ class Node:
     """How many of an action's input tokens an endpoint reported as read from its cache."""
     image_spans: tuple[Span, ...] = field(default=(), metadata={"format": 3})
     """For each picture of its messages, the token range that it fills. They are empty if the model saw no picture."""
+    given: int = field(default=0, metadata={"format": 3})
+    """How many of an action's first tokens were written for the model. They are never trained on, and their log-probs
+    are 0."""
     length: int = field(init=False)
     """The number of tokens from the root through this node."""
 
@@ -195,6 +198,9 @@ class Episode:
     """What every seat of its game earned."""
     notes: Mapping[str, Any] = field(default_factory=dict, metadata={"format": 3})
     """Anything that JSON can hold, which one plug-in leaves for another, such as a judge's advice for a teacher."""
+    set_aside: Literal["baseline", "unused"] | None = field(default=None, metadata={"format": 3})
+    """Set if it is never trained on, though it counts in the metrics. With "baseline" its group is still compared with
+    it. With "unused" the filters and the advantage do not see it."""
 
     @property
     def outcome(self) -> float:

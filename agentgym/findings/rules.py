@@ -139,7 +139,8 @@ def _entropy_collapse(counts: Counts, steps: Sequence[Line]) -> Iterator[Finding
 
 def _sampler_drift(recent: Sequence[Line]) -> Iterator[Finding]:
     """Episodes of older weights are meant to differ, so steps that have any are passed over."""
-    fresh = [line for line in recent if not (line.get("staleness/max") or line.get("replayed/episodes"))]
+    other_causes = ("staleness/max", "replayed/episodes", "guided/episodes")
+    fresh = [line for line in recent if not any(map(line.get, other_causes))]
     wide = [gap for line in fresh if (gap := line.get("logprob_gap", 0)) > _DRIFT]
     if wide and len(wide) >= len(fresh) / 2:
         yield Finding(

@@ -78,10 +78,11 @@ def episode_row(
             continue
         action = turn.action
         count = len(action.tokens)
-        if count and not (mask_truncated and action.stop_reason == "length"):
-            score(action, list(range(count)), index, [Kind.ACTION] * count)
-            row.old_logprobs += action.logprobs or [math.nan] * count
-            row.advantages += np.broadcast_to(credit, count).tolist()
+        first = action.given
+        if count > first and not (mask_truncated and action.stop_reason == "length"):
+            score(action, list(range(first, count)), index, [Kind.ACTION] * (count - first))
+            row.old_logprobs += (action.logprobs or [math.nan] * count)[first:]
+            row.advantages += np.broadcast_to(credit, count)[first:].tolist()
         if observations and turn.observation is not None:
             kinds = _observation_kinds(turn.observation, template)
             if offsets := sorted(kinds):

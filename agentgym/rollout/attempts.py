@@ -24,7 +24,7 @@ from agentgym.rollout.task_setup import TaskSetup
 class Attempt:
     """`agentgym.seams.Attempt` describes the part of this that samplers use."""
 
-    def __init__(self, setup: TaskSetup, branch: str, subtree: int, guidance: str) -> None:
+    def __init__(self, setup: TaskSetup, branch: str, subtree: int, guidance: str, preface: str = "") -> None:
         self.prompt: Node | None = None
         self.turns: list[Turn] = []
         self.drafts: list[Turn] = []
@@ -36,6 +36,7 @@ class Attempt:
         self._branch = branch
         self._subtree = subtree
         self._guidance = "\n\n".join(filter(None, [setup.guidance, guidance]))
+        self._preface = preface
         self._env: Env | None = None
         self._requested: Node | None = None  # the next context, if the environment keeps the history itself
         self._rewritten: Node | None = None  # the next context, if it is not the last observation
@@ -96,7 +97,7 @@ class Attempt:
             fields |= {"seat": seating.own_seat, "payoffs": seating.payoffs}
         if self._setup.guidance:
             fields |= {"guided": True, "notes": {"guidance": self._setup.guidance}}
-        if any(turn.given for turn in self.turns):
+        if any(turn.given or turn.action.given for turn in self.turns):
             fields |= {"guided": True}
         return Episode(
             self.prompt,
@@ -110,6 +111,10 @@ class Attempt:
 
     async def act(self, label: Sequence[int | str] = ()) -> Turn:
         return await self._timed(self._agent.act(self.context, self.env, self._seed(label), self.room))
+
+    async def complete(self, beginning: str) -> Turn:
+        agent = self._model_agent()
+        return await self._timed(agent.complete(self.context, beginning, self.env, self._seed(), self.room))
 
     async def act_again(self, action: Node, kept: int) -> Turn:
         return await self._timed(self._model_agent().resume(action, kept, self.env, self._seed(), self.room))
@@ -221,6 +226,7 @@ class Attempt:
 
     def _opening(self, observation: Message) -> Node:
         instructions, earlier = opening(self.env)
+        instructions = "\n\n".join(filter(None, [self._preface, instructions]))
         system = [Message("system", instructions)] if instructions else []
         return self._setup.prompt([*system, *earlier, observation], self.env.tools, self._seat)
 
@@ -254,14 +260,15 @@ class Attempt:
         setup.user = innermost(env)._gym_user_name
         setup.seating = innermost(env)._gym_seating
         self._change_seat()
-        if self._guidance and (setup.manage_context or len(setup.learners) > 1):
+        adds_text = bool(self._guidance or self._preface)
+        if adds_text and (setup.manage_context or len(setup.learners) > 1):
             raise ConfigError('Guidance cannot be used in self-play or with rollout.context. Use sampler="chain".')
         if request is None:
             guided = replace(first, content=f"{first.content}\n\n{self._guidance}")
             prompt = self._opening(guided if self._guidance else first)
         elif setup.manage_context:
             raise ConfigError("A program keeps its own history, so rollout.context would have no effect. Remove it.")
-        elif self._guidance:
+        elif adds_text:
             raise ConfigError('A program writes its own prompts, so it cannot be given guidance. Use sampler="chain".')
         else:
             prompt = self._follow(request)

@@ -54,7 +54,7 @@ def _summary(trees: Sequence[Tree]) -> dict[str, float]:
         "bad_calls": sum(message.error is not None for message in replies),
         "cut_replies": sum(action.stop_reason == "length" for action in actions),
         "env_steps": sum(not turn.summary for turn in turns),
-        "tokens/sampled": sum(len(action.logprobs[action.reused :]) for action in actions),
+        "tokens/sampled": sum(len(action.logprobs[max(action.reused, action.given) :]) for action in actions),
         "success_rate_with_errors": sum(episode.success for episode in scored) / max(len(unguided), 1),
     }
     if len(played) < len(every):

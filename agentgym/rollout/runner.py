@@ -57,12 +57,13 @@ class TaskRunner:
         watch: Watcher | None = None,
         take_turn: TurnTaker | None = None,
         guidance: str = "",
+        preface: str = "",
     ) -> Episode:
         if not isinstance(start, Snapshot | None):
             raise ConfigError(f"start must be a Snapshot, and is {start!r:.60}. Write `await snapshot.keep()`.")
         async with self._slots:
             for retries in range(self._settings.retries + 1):
-                attempt = Attempt(self._setup, branch, subtree, guidance)
+                attempt = Attempt(self._setup, branch, subtree, guidance, preface)
                 try:
                     episode = await self._try(attempt, start, watch, take_turn or _take_ordinary_turn)
                 except (ConfigError, DamagedError, ForkError):

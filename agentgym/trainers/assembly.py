@@ -1,7 +1,7 @@
 """Makes a stage's source of trees and its evaluation, from the loaded model and the stage's inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agentgym.agents.model_agent import ModelAgent
 from agentgym.base.seeds import derive_seed
@@ -25,6 +25,7 @@ from agentgym.trainers.sources.demonstrations import DemonstratedTrees, Demonstr
 from agentgym.trainers.sources.played import PlayedTrees
 from agentgym.trainers.sources.source import TreeSource
 from agentgym.trainers.sources.stored import StoredTrees
+from agentgym.trainers.sources.tokenising import tokenised
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Assembly:
             heldout = [source.in_tokens(tree) for tree in inputs.stored.heldout[: recipe.eval.tasks]]
         else:
             source = self._played(number, steps_before, seed)
+            self.stages.memory.start_with([self._in_tokens(tree, number) for tree in inputs.remembered])
         source.last_step = steps_before + recipe.steps
         collector = None
         if inputs.env:
@@ -107,6 +109,13 @@ class Assembly:
 
     def demonstrated(self, demonstrations: Demonstrations) -> TreeSource:
         return DemonstratedTrees(demonstrations, self.local.chat, self._context_limit(self.stages.counted[0].recipe))
+
+    def _in_tokens(self, tree: Tree, number: int) -> Tree:
+        """An earlier run's tree for this policy, without the episodes that are too long for it."""
+        limit = self._context_limit(self.stages.counted[number].recipe)
+        tools = tree.nodes()[0].tools or self.inputs[number].tools_of_env(tree)
+        pairs = zip(tokenised(tree, self.local.chat, tools, limit).episodes, tree.episodes, strict=True)
+        return replace(tree, episodes=tuple(new for new, old in pairs if len(new.turns) == len(old.turns)))
 
     def _played(self, number: int, steps_before: int, task_seed: int) -> PlayedTrees:
         recipe = self.stages.counted[number].recipe

@@ -43,7 +43,7 @@ class CreditAssignment:
 
     def _select(self, trees: Sequence[Tree]) -> list[int]:
         """The indices of the trees that pass every filter."""
-        chosen = [index for index, tree in enumerate(trees) if tree.scored]
+        chosen = [index for index, tree in enumerate(trees) if any(map(_is_compared, tree.episodes))]
         for keep in self.filters:
             verdicts = _one_each(keep(_groups(trees, chosen)), len(chosen), "A filter", "trees")
             chosen = [index for index, kept in zip(chosen, verdicts, strict=True) if kept]
@@ -60,15 +60,19 @@ class CreditAssignment:
         for index, group, estimate in zip(chosen, groups, estimates, strict=True):
             values = iter(_one_each(estimate, len(group.episodes), "The advantage", f"episodes of task {group.task}"))
             episodes = [
-                episode if episode.error is not None else replace(episode, advantages=_by_turn(episode, next(values)))
+                replace(episode, advantages=_by_turn(episode, next(values))) if _is_compared(episode) else episode
                 for episode in trees[index].episodes
             ]
             credited[index] = replace(trees[index], episodes=tuple(episodes))
         return credited
 
 
+def _is_compared(episode: Episode) -> bool:
+    return episode.error is None and episode.set_aside != "unused"
+
+
 def _groups(trees: Sequence[Tree], chosen: Sequence[int]) -> list[Tree]:
-    return [replace(trees[index], episodes=trees[index].scored) for index in chosen]
+    return [replace(trees[index], episodes=tuple(filter(_is_compared, trees[index].episodes))) for index in chosen]
 
 
 def _one_each(values: Any, count: int, source: str, things: str) -> list[Any]:
@@ -78,7 +82,7 @@ def _one_each(values: Any, count: int, source: str, things: str) -> list[Any]:
 
 
 def _by_turn(episode: Episode, estimate: Any) -> tuple[Credit, ...] | None:
-    if estimate is None or episode.replayed == "baseline":
+    if estimate is None or episode.replayed == "baseline" or episode.set_aside:
         return None
     if np.isscalar(estimate):
         estimate = [estimate] * len(episode.turns)

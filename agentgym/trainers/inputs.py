@@ -1,7 +1,7 @@
 """What a stage reads, and all that can be checked about it before a model loads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agentgym.agents.roles.role import Role
 from agentgym.base.errors import ConfigError
@@ -17,7 +17,7 @@ from agentgym.rollout.env_info import EnvInfo, inspect_env
 from agentgym.trainers.recipes.methods import check_plugins
 from agentgym.trainers.recipes.recipe import Recipe
 from agentgym.trainers.recipes.stages import Stage, Stages
-from agentgym.trainers.sources.stored import StoredEpisodes, offered_tools, read_stored
+from agentgym.trainers.sources.stored import StoredEpisodes, offered_tools, read_stored, read_successes
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Inputs:
     env: EnvInfo | None
     stored: StoredEpisodes | None
     eval_tasks: list[str]
+    remembered: Sequence[Tree] = ()
+    """The episodes of `memory.data`, if this is the first stage that plays."""
 
     @property
     def shows_images(self) -> bool:
@@ -64,6 +66,9 @@ def read_inputs(stages: Stages) -> tuple[list[Inputs], dict[str, Digests]]:
         if choice.id and is_new:
             factories[repr(choice)] = env_factory(choice.id, choice.model_extra)
         inputs = _read(stage, factories.get(repr(choice)))
+        is_first_to_play = stage is next((each for each in stages.counted if each.recipe.plays), None)
+        if stages.recipe.memory.data and inputs.env and is_first_to_play:
+            inputs = replace(inputs, remembered=read_successes(stages.recipe.memory.data, inputs.env))
         suffix = f' in the stage "{stage.label}"' if every else ""
         if is_new and inputs.make_env and inputs.env:
             digests[inputs.env.name + suffix] = inputs.make_env.fixed.digests(digest_fields(inputs.env.tasks))

@@ -3,8 +3,9 @@ from dataclasses import dataclass, replace
 
 from pydantic import PositiveInt
 
+from agentgym.methods.samplers.helping import check_oracle, under_prompt
 from agentgym.methods.steps import what_was_seen
-from agentgym.seams import ConfigError, Env, Episode, Needs, Node, Runner, gather, load_async_function
+from agentgym.seams import ConfigError, Env, Episode, Needs, Runner, gather, load_async_function
 
 _log = logging.getLogger("agentgym")
 
@@ -70,7 +71,7 @@ class Guided:
             [runner.run(f"guided.{n}", subtree=self.samples + n, guidance=guidance) for n in range(self.retries)]
         )
         assert failed.prompt is not None
-        return episodes + [_under_prompt(episode, failed.prompt) for episode in retried]
+        return episodes + [replace(under_prompt(each, failed.prompt), drafts=each.turns) for each in retried]
 
     async def _guidance(self, runner: Runner, failed: Episode) -> str:
         task = runner.fields
@@ -91,22 +92,4 @@ class Guided:
 
 
 def _check_oracle(env: Env) -> None:
-    env.reset(seed=0)
-    try:
-        env.oracle()
-    except NotImplementedError:
-        raise ConfigError(
-            'This environment has no oracle to take guidance from. Set sampler.guide to "feedback" or "field".'
-        ) from None
-
-
-def _under_prompt(episode: Episode, prompt: Node) -> Episode:
-    """The same tokens under `prompt`. The sampler's log-probs do not hold there, so the learner finds its own."""
-    turns = []
-    context = prompt
-    for turn in episode.turns:
-        action = replace(turn.action, parent=context, logprobs=())
-        observation = turn.observation and replace(turn.observation, parent=action)
-        turns.append(replace(turn, action=action, observation=observation))
-        context = observation or action
-    return replace(episode, prompt=prompt, turns=tuple(turns), drafts=episode.turns, guided=True)
+    check_oracle(env, 'Set sampler.guide to "feedback" or "field".')

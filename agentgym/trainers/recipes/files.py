@@ -1,6 +1,7 @@
 """Reads a recipe from TOML, with what it extends and the user's overrides."""
 
 import functools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ _PATH_KEYS = ("id", "name", "chat_template", "base", "guide", *FILE_OPTIONS)
 _MODEL_OPTIONS = ("model", "teacher", "judge")  # of plug-ins
 # What makes up a method. A preset replaces these wherever an earlier recipe set them.
 _METHOD_TABLES = ("sampler", "rewards", "filters", "advantage", "policy_loss", "auxiliary")
+# A preset replaces these only if it sets them itself, or if the preset before it did.
+_TABLES_OF_SOME_METHODS = ("task_sampler", "memory")
 _METHOD_UPDATE_KEYS = ("aggregation", "horizon", "epochs")
 
 
@@ -60,6 +63,7 @@ def load_recipes(source: RecipeSource, *overrides: Mapping[str, Any]) -> tuple[R
             if _stages_of_preset(own):
                 raise ConfigError("Its preset has stages of its own. Name that preset for the whole recipe.")
             by_stage[label] = _checked([*shared, *own], is_stage=True)
+            _check_memory_of_stage(by_stage[label], recipe)
         except ConfigError as error:
             raise ConfigError(f'In the stage "{label}": {error}') from None
         if not by_stage[label].plays:
@@ -68,6 +72,13 @@ def load_recipes(source: RecipeSource, *overrides: Mapping[str, Any]) -> tuple[R
         warn_of_samplers(shared)
     warn_of_hidden_overrides(shared[-1], recipe.stages)
     return recipe, by_stage
+
+
+def _check_memory_of_stage(stage: Recipe, whole_run: Recipe) -> None:
+    missing = sorted(stage.memory.model_fields_set - whole_run.memory.model_fields_set)
+    if missing:
+        keys = " ".join(f"memory.{key}={json.dumps(getattr(stage.memory, key))}" for key in missing)
+        raise ConfigError(f"Its preset needs the memory, which holds for the whole run. Set {keys} outside the stage.")
 
 
 def _layers(source: RecipeSource, overrides: Sequence[Mapping[str, Any]]) -> list[Table]:
@@ -209,7 +220,7 @@ def _update(base: Table, changes: Mapping[str, Any]) -> Table:
 
 def _merge(base: Table, changes: Table) -> Table:
     """Like `_update`, but choosing another environment or plug-in drops the options of the one before."""
-    kept = _without_method(base) if "preset" in changes else dict(base)
+    kept = _without_method(base, changes["preset"]) if "preset" in changes else dict(base)
     preset = _preset(kept["preset"]) if "preset" in kept else {}
     for section, key in _MAIN_KEYS.items():
         old = kept.get(section)
@@ -245,8 +256,10 @@ def _moved(old: Table, new: Table) -> bool:
     return "name" in old and "name" in new and is_url(old["name"]) != is_url(new["name"])
 
 
-def _without_method(table: Table) -> Table:
-    kept = {key: value for key, value in table.items() if key not in _METHOD_TABLES}
+def _without_method(table: Table, next_preset: object) -> Table:
+    both = [_preset(name) for name in (table.get("preset"), next_preset) if name is not None]
+    replaced = [*_METHOD_TABLES, *(key for preset in both for key in _TABLES_OF_SOME_METHODS if key in preset)]
+    kept = {key: value for key, value in table.items() if key not in replaced}
     if isinstance(kept.get("update"), dict):
         kept["update"] = {key: value for key, value in kept["update"].items() if key not in _METHOD_UPDATE_KEYS}
     return kept

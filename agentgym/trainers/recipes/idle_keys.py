@@ -119,5 +119,5 @@ def warn_of_idle_keys(recipe: Recipe, aggregation: str) -> None:
     unless(not recipe.plays, "episodes.data", "episodes", ["heldout"])
     memory = recipe.memory
     unless(memory.episodes > 0, "memory.episodes above 0", "memory", ["keep"])
-    unless(memory.replay > 0, "memory.replay above 0", "memory", ["replay_when", "use"])
+    unless(memory.replay > 0, "memory.replay above 0", "memory", ["replay_when", "use", "replace"])
     unless(memory.replay + memory.replay_groups > 0, "memory.replay or memory.replay_groups", "memory", ["logprobs"])

@@ -49,14 +49,19 @@ class MemorySettings(Settings):
     """The most tasks that are remembered. The one that changed longest ago is forgotten first."""
     episodes: NonNegativeInt = 0
     """How many of a task's latest episodes are kept."""
-    keep: Literal["successes", "all"] = "successes"
-    """Which episodes are kept."""
+    keep: Literal["successes", "all", "mixed"] = "successes"
+    """Which episodes are kept. With "mixed" they are those of the task's latest group whose rewards differ."""
+    data: str | None = None
+    """An earlier run's folder, or a file of trees, whose successes the memory starts with. They are written in the
+    policy's tokens, and their log-probs are always recomputed."""
     replay: NonNegativeInt = 0
     """How many of a task's kept episodes join its group when it is played again."""
     replay_when: Literal["always", "all_failed"] = "always"
     """Whether they join every group, or only one that has no success of its own."""
     use: Literal["train", "baseline"] = "train"
     """Whether those that join a group are trained on, or only compared with."""
+    replace: bool = False
+    """Whether each one that joins a group takes the place of a failure. The group always keeps one of its own."""
     replay_groups: NonNegativeInt = 0
     """How many other tasks join each step, each with all its kept episodes as a group."""
     logprobs: Literal["recomputed", "stored"] = "recomputed"
@@ -223,6 +228,8 @@ class Recipe(Settings):
             )
         if (recipe.memory.replay or recipe.memory.replay_groups) and not recipe.memory.episodes:
             raise ConfigError("The memory replays episodes, and keeps none. Set memory.episodes, such as to 8.")
+        if recipe.memory.data and not recipe.memory.episodes:
+            raise ConfigError("memory.data is set, and the memory keeps no episodes. Set memory.episodes.")
         if recipe.eval.patience and not recipe.eval.every and not recipe.stages:
             raise ConfigError("eval.patience counts evaluations, and there are none between steps. Set eval.every.")
         _check_engine(recipe.engine)

@@ -105,6 +105,7 @@ def _warn_if_nothing_plays(stages: Stages) -> None:
         "overlap": stages.recipe.overlap,
         "staleness": stages.recipe.staleness,
         "memory.episodes": stages.recipe.memory.episodes,
+        "memory.data": stages.recipe.memory.data,
         "token_budget": any(recipe.token_budget for recipe in recipes),
     }
     for key, is_set in of_playing.items():

@@ -67,22 +67,37 @@ class RunMemory:
 
     def remember(self, trees: Sequence[Tree]) -> None:
         """Add a step's trees, as they were played."""
-        settings = self._settings
         for tree in trees:
             entry = self[tree.task]
             unaided = [episode for episode in tree.scored if not episode.guided]
-            wanted = [each for each in tree.scored if each.turns and (each.success or settings.keep == "all")]
-            wanted.sort(key=lambda episode: episode.game or 0)  # otherwise the last seat would crowd out the others
-            kept = (*entry.episodes, *(replace(episode, drafts=()) for episode in wanted))
             self._put(
                 tree.task,
                 TaskMemory(
                     plays=entry.plays + len(unaided),
                     successes=entry.successes + sum(episode.success for episode in unaided),
-                    episodes=kept[-settings.episodes :] if settings.episodes else (),
+                    episodes=self._kept(entry.episodes, tree),
                     notes=entry.notes,
                 ),
             )
+
+    def start_with(self, trees: Sequence[Tree]) -> None:
+        """Keep the episodes of an earlier run. They are no part of the counts, which are about this one."""
+        for tree in trees:
+            entry = self[tree.task]
+            self._put(tree.task, replace(entry, episodes=self._kept(entry.episodes, tree)))
+
+    def _kept(self, earlier: tuple[Episode, ...], tree: Tree) -> tuple[Episode, ...]:
+        """A task's kept episodes once it has been played again."""
+        settings = self._settings
+        if not settings.episodes:
+            return ()
+        new = [replace(episode, drafts=()) for episode in tree.scored if episode.turns and not episode.set_aside]
+        new.sort(key=lambda episode: episode.game or 0)  # otherwise the last seat would crowd out the others
+        if settings.keep == "mixed":
+            latest = tuple(new[-settings.episodes :])
+            return latest if len({episode.reward for episode in latest}) > 1 else earlier
+        wanted = [episode for episode in new if episode.success or settings.keep == "all"]
+        return (*earlier, *wanted)[-settings.episodes :]
 
     def with_replays(self, tree: Tree) -> Tree:
         """The group with the remembered episodes that the recipe adds to it."""
@@ -94,7 +109,8 @@ class RunMemory:
             return tree
         drawn = self.replay(tree.task, settings.replay, tree.seed, use=settings.use, logprobs=settings.logprobs)
         drawn = [episode for episode in drawn if episode.seat in seats]
-        return replace(tree, episodes=(*tree.episodes, *_numbered(drawn, after=tree.episodes)))
+        own = _making_room(tree.episodes, drawn) if settings.replace else tree.episodes
+        return replace(tree, episodes=(*own, *_numbered(drawn, after=own)))
 
     def replayed_groups(self, played: Sequence[Tree], seed: int, env_of: Callable[[str], str]) -> list[Tree]:
         """The whole groups that the recipe adds to a step, of tasks that it has not just played."""
@@ -115,6 +131,20 @@ class RunMemory:
         self.contents[task] = entry
         if len(self.contents) > self._settings.tasks:
             del self.contents[next(iter(self.contents))]
+
+
+def _making_room(group: Sequence[Episode], joining: Sequence[Episode]) -> tuple[Episode, ...]:
+    """The group with a failure set aside for each episode that joins it. The first failure of each seat stays."""
+    episodes = list(group)
+    for newcomer in joining:
+        failures = [
+            index
+            for index, each in enumerate(episodes)
+            if each.seat == newcomer.seat and not (each.success or each.error or each.set_aside)
+        ]
+        if len(failures) > 1:
+            episodes[failures[-1]] = replace(episodes[failures[-1]], set_aside="unused")
+    return tuple(episodes)
 
 
 def _numbered(episodes: Sequence[Episode], after: Sequence[Episode]) -> tuple[Episode, ...]:

@@ -62,6 +62,24 @@ def read_stored(settings: EpisodesSettings, env: EnvInfo | None) -> StoredEpisod
     return StoredEpisodes(name, train, heldout, digest_text(*(digest_text(tree_line(tree)) for tree in trees)))
 
 
+def read_successes(source: str, env: EnvInfo) -> list[Tree]:
+    """What an earlier run solved without help, on the training tasks of this very environment."""
+    if not Path(source).expanduser().exists():
+        raise ConfigError(f"memory.data: there is no file or folder {source}. Name a run folder or a file of trees.")
+    training = {task.id for task in env.tasks.split("train")}
+    found = []
+    for tree in _read(source):
+        successes = [each for each in tree.scored if each.success and each.turns and not (each.guided or each.replayed)]
+        if successes and tree.task in training and tree.env == env.name_for(tree.task):
+            found.append(replace(tree, episodes=tuple(replace(each, set_aside=None) for each in successes)))
+    if not found:
+        raise ConfigError(
+            f"memory.data: {source} holds no success of {env.name} on a training task. "
+            "Name a run of the same environment, version and tasks."
+        )
+    return found
+
+
 def _read(source: str) -> list[Tree]:
     path = Path(source).expanduser()
     if path.is_dir():
