@@ -271,6 +271,9 @@ class Needs:
     each forward pass and before the losses."""
     refine_step: Callable[[Sequence[Tokens]], Sequence[Estimate]] | None = None
     """Advantages. A second stage that sees all the step's episodes at once, at the cost of one more forward pass."""
+    updates: "Callable[[Sequence[Tree], RunContext], Sequence[Sequence[Tree]]] | None" = None
+    """Advantages. Takes a step's trees with their advantages, and returns the trees of each update. The first are the
+    step's own, perhaps with advantages removed. Any further lists, as from `memory.take_waiting`, are extra updates."""
 
     by_episode: bool = False
     """Corrections. It looks at each episode by itself and drops no token, which can save a forward pass."""
@@ -370,6 +373,8 @@ class TaskMemory:
     """The latest episodes that `memory.keep` asks for, as they were before the scoring stage."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """What plug-ins have noted."""
+    waiting: tuple[Tree, ...] = ()
+    """The episodes that have been deferred to a later update, from the oldest on."""
 
 
 class Memory(Protocol):
@@ -383,6 +388,15 @@ class Memory(Protocol):
 
     def note(self, task: str, /, **notes: Any) -> None:
         """Keep some values with a task. They may be lists, dicts with text keys, text and finite numbers."""
+
+    def defer(self, tree: Tree, /) -> None:
+        """Keep a tree's episodes, with their advantages and log-probs, until they are taken or its task is dropped."""
+
+    def waiting(self) -> int:
+        """How many episodes have been deferred and not yet taken."""
+
+    def take_waiting(self, count: int, /) -> list[Tree]:
+        """Remove up to `count` of the episodes that have waited longest, and return them marked as `replayed`."""
 
     def replay(
         self,

@@ -5,6 +5,7 @@ from agentgym.gym.registry import publish_to_gymnasium, register
 for _id, _factory, _needs in [
     ("ALFWorld-v0", "envs.alfworld.env:ALFWorld", ["data", "extra:alfworld"]),
     ("BFCL-v0", "envs.bfcl.env:bfcl", ["package:bfcl-eval"]),
+    ("Checklist-v0", "envs.checklist.env:Checklist", []),
     ("Code-v0", "envs.code.env:Code", ["sandbox", "data"]),
     ("FrozenLake-v0", "envs.games.frozen_lake:FrozenLake", []),
     ("FrozenLake-v1", "envs.games.frozen_lake:FrozenLakeV1", []),
@@ -15,6 +16,7 @@ for _id, _factory, _needs in [
     ("Lookup-v0", "envs.lookup:Lookup", []),
     ("Lookup-v1", "envs.lookup:LookupV1", []),
     ("Math-v0", "envs.maths.env:Math", ["sandbox", "data", "extra:math"]),
+    ("MemoryWriter-v0", "envs.memory_writer:MemoryWriter", []),
     ("Minesweeper-v0", "envs.games.minesweeper:Minesweeper", []),
     ("Minesweeper-v1", "envs.games.minesweeper:MinesweeperV1", []),
     ("MiniWoB-v0", "envs.miniwob.env:MiniWoB", ["chromium", "extra:miniwob"]),

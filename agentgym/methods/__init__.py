@@ -5,6 +5,7 @@ from agentgym.seams import Seam
 BUILT_IN: dict[Seam, dict[str, str]] = {
     "task_sampler": {
         "shuffled": "tasks.shuffled:shuffled",
+        "pats": "tasks.pats:PATS",
         "curriculum": "tasks.curriculum:Curriculum",
     },
     "sampler": {
@@ -12,6 +13,7 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "tree": "samplers.tree:TreeSampler",
         "eptree": "samplers.eptree:EPTree",
         "guided": "samplers.guided:Guided",
+        "intervene": "samplers.intervene:Intervene",
         "cleaner": "samplers.cleaner:Cleaner",
     },
     "context": {
@@ -22,6 +24,7 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
     "rewards": {
         "overlong": "rewards.overlong:Overlong",
         "gated": "rewards.gated:gated",
+        "wrong_turns": "losses.hint_sd:WrongTurns",
         "reward_model": "rewards.reward_model:RewardModel",
         "ruler": "rewards.ruler:Ruler",
     },
@@ -43,6 +46,10 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "treerl": "advantages.treerl:treerl",
         "rl_zvp": "advantages.rl_zvp:RLZVP",
         "taco": "advantages.taco:TACO",
+        "aem": "advantages.aem:AEM",
+        "rorecomp": "advantages.rorecomp:RoRecomp",
+        "cm2": "advantages.cm2:cm2",
+        "mended_prefix": "samplers.intervene:mended_prefix",
         "gae": "advantages.gae:GAE",
         "distill": "advantages.distill:Distill",
         "imitate": "advantages.imitate:imitate",
@@ -71,6 +78,8 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "entropy": "losses.entropy:entropy",
         "epo": "losses.epo:EPO",
         "sdpo": "losses.sdpo:SDPO",
+        "hint_sd": "losses.hint_sd:HintSD",
+        "agent_rlvr": "losses.agent_rlvr:AgentRLVR",
         "value": "losses.value:Value",
         "gkd": "losses.gkd:GKD",
         "dpo": "losses.dpo:DPO",

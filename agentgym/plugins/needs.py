@@ -38,6 +38,7 @@ _FIELDS: Mapping[Seam, Mapping[str, str | None]] = {
         "by_turn": None,
         "refine": "refine",
         "refine_step": None,
+        "updates": None,
         "teacher": None,
         "teaches": None,
     },

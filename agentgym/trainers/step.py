@@ -20,6 +20,10 @@ def take_step(
     trees = source.trees(step)
     trees = methods.score(trees)
     trees = methods.assign_credit(trees, replacements=map(methods.score, source.more(step)))
+    trees, *extra_updates = methods.updates(trees)
     with recording(step, trees) as metrics:
         metrics |= learner.update(trees, step_in_stage)
+        for extra in extra_updates:
+            made = learner.update(extra, step_in_stage)["updates"]
+            metrics["updates/extra"] = metrics.get("updates/extra", 0) + made
     return metrics

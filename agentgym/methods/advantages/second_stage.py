@@ -11,7 +11,7 @@ _log = logging.getLogger("agentgym")
 
 
 def warn_if_refined(base: Plugin[Any]) -> None:
-    if base.needs.refine or base.needs.refine_step:
+    if base.needs.refine or base.needs.refine_step or base.needs.updates:
         _log.warning("advantage.base: the second stage of %s is not run inside another advantage.", base.name)
 
 

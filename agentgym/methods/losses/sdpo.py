@@ -7,7 +7,7 @@ from torch import Tensor
 
 from agentgym.methods.divergences import interpolated_divergence
 from agentgym.methods.steps import what_was_seen
-from agentgym.seams import Batch, ConfigError, Episode, Needs, RecipeInfo, Share, TeacherNeeds
+from agentgym.seams import Batch, ConfigError, Episode, Needs, RecipeInfo, Share, TeacherNeeds, Teaching
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ class SDPO:
         teacher = batch.teacher
         assert teacher is not None
         if self.top_k:
-            student = self._whole(teacher.student_top_logp)
-            loss = interpolated_divergence(student, self._whole(teacher.top_logp), self.alpha)
+            loss = top_divergence(teacher, self.alpha, add_tail=self.add_tail)
         else:
             loss = (batch.logp.detach() - teacher.logp) * batch.logp
         loss = torch.where(_taught(batch), loss * batch.ratio.detach().clamp(max=self.ratio_cap), 0)
@@ -78,19 +77,25 @@ class SDPO:
             return f"Feedback on an earlier attempt:\n{replies[-1][: self.max_note_chars]}"
         return None
 
-    def _whole(self, top: Tensor) -> Tensor:
-        """Log-probs that sum to 1: with one more for all other tokens, or scaled up."""
-        mass = top.logsumexp(-1, keepdim=True)
-        if not self.add_tail:
-            return top - mass
-        tail = (-mass.clamp(max=-1e-7).expm1()).log()
-        return torch.cat([top, tail], -1)
-
     def _check_recipe(self, recipe: RecipeInfo) -> None:
         if recipe.group_size == 1 and not self.feedback:
             raise ConfigError(
                 "SDPO without feedback needs a sibling, and each task has one episode. Raise sampler.samples."
             )
+
+
+def top_divergence(teacher: Teaching, alpha: float, *, add_tail: bool) -> Tensor:
+    """The divergence at each token, over the policy's likeliest tokens."""
+
+    def whole(top: Tensor) -> Tensor:
+        """Log-probs that sum to 1: with one more for all other tokens, or scaled up."""
+        mass = top.logsumexp(-1, keepdim=True)
+        if not add_tail:
+            return top - mass
+        tail = (-mass.clamp(max=-1e-7).expm1()).log()
+        return torch.cat([top, tail], -1)
+
+    return interpolated_divergence(whole(teacher.student_top_logp), whole(teacher.top_logp), alpha)
 
 
 def _taught(batch: Batch) -> Tensor:

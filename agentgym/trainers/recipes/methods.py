@@ -10,6 +10,7 @@ from agentgym.agents.roles.role import Role
 from agentgym.agents.roles.roles import Roles
 from agentgym.agents.roles.settings import POLICY
 from agentgym.base.errors import ConfigError, require_extra
+from agentgym.core.tree import Tree
 from agentgym.learner.settings import UpdateSettings
 from agentgym.methods import BUILT_IN
 from agentgym.models.local.cpu.process import import_torch
@@ -44,6 +45,17 @@ class Methods:
     config: dict[str, Any]
     """The whole recipe, with every plug-in's defaults written out."""
     plugins: Plugins
+    run: RunContext
+
+    def updates(self, trees: list[Tree]) -> list[list[Tree]]:
+        """The trees of each of a step's updates. There is one, unless the advantage says otherwise."""
+        divide = self.objective.advantage.updates
+        if divide is None:
+            return [trees]
+        updates = [list(each) for each in divide(trees, self.run)]
+        if not updates or len(updates[0]) != len(trees):
+            raise ConfigError("An advantage's updates(trees, run) must return a list that begins with all the trees.")
+        return updates
 
     def state(self) -> dict[str, Any]:
         return {
@@ -107,7 +119,10 @@ def load_methods(recipe: Recipe, surroundings: Surroundings | None = None) -> Me
         recipe.rollout.temperature if recipe.plays else 1.0,
         config,
         plugins,
+        surroundings.run,
     )
+    if advantage.needs.updates:
+        surroundings.run_is_used = True
     _check_together(recipe, methods)
     warn_of_idle_keys(recipe, update.aggregation)
     return methods
@@ -292,6 +307,7 @@ def _check_streams(recipe: Recipe, methods: Methods) -> None:
         "a second model that is trained": bool(objective.second),
         "replay from memory": recipe.memory.replay + recipe.memory.replay_groups > 0,
         "more than one update a step": methods.update.epochs * methods.update.minibatches > 1,
+        "an advantage that divides a step into updates": objective.advantage.updates is not None,
         "an advantage or filter with a state": any(plugin.needs.state for plugin in credit),
         "a filter that samples again": methods.assign_credit.rounds > 1,
         "a loss or correction that looks at the whole step first": looks_first,

@@ -65,6 +65,29 @@ class RunMemory:
         drawn = random.Random(derive_seed(seed, task)).sample(kept, min(count, len(kept)))
         return [replace(each if logprobs == "stored" else _without_logprobs(each), replayed=use) for each in drawn]
 
+    def defer(self, tree: Tree, /) -> None:
+        if tree.episodes:
+            entry = self[tree.task]
+            episodes = tuple(replace(episode, drafts=(), replayed="train") for episode in tree.episodes)
+            self._put(tree.task, replace(entry, waiting=(*entry.waiting, replace(tree, episodes=episodes))))
+
+    def waiting(self) -> int:
+        return sum(len(tree.episodes) for entry in self.contents.values() for tree in entry.waiting)
+
+    def take_waiting(self, count: int, /) -> list[Tree]:
+        queue = [tree for entry in self.contents.values() for tree in entry.waiting]
+        taken = []
+        for tree in sorted(queue, key=lambda tree: (tree.step, tree.task)):
+            if count < 1:
+                break
+            entry = self.contents[tree.task]
+            rest = [replace(tree, episodes=tree.episodes[count:])] if len(tree.episodes) > count else []
+            others = [other for other in entry.waiting if other is not tree]
+            self.contents[tree.task] = replace(entry, waiting=(*rest, *others))
+            taken.append(replace(tree, episodes=tree.episodes[:count]))
+            count -= len(tree.episodes)
+        return taken
+
     def remember(self, trees: Sequence[Tree]) -> None:
         """Add a step's trees, as they were played."""
         for tree in trees:
@@ -77,6 +100,7 @@ class RunMemory:
                     successes=entry.successes + sum(episode.success for episode in unaided),
                     episodes=self._kept(entry.episodes, tree),
                     notes=entry.notes,
+                    waiting=entry.waiting,
                 ),
             )
 
@@ -171,9 +195,11 @@ def write_memory(contents: Contents, file: Path) -> None:
     with file.open("w", encoding="utf-8") as lines:
         for task, entry in contents.items():
             kept = Tree("", task, entry.episodes)
-            store_images([kept], images_folder(file))
+            store_images([kept, *entry.waiting], images_folder(file))
             tree = tree_record(kept)
             record = {"plays": entry.plays, "successes": entry.successes, "notes": entry.notes, "tree": tree}
+            if entry.waiting:
+                record["waiting"] = [tree_record(each) for each in entry.waiting]
             lines.write(json.dumps(record) + "\n")
 
 
@@ -182,5 +208,7 @@ def read_memory(file: Path) -> Contents:
     with file.open(encoding="utf-8") as lines:
         for record in map(json.loads, lines):
             tree = read_record(record["tree"], images_folder(file))
-            contents[tree.task] = TaskMemory(record["plays"], record["successes"], tree.episodes, record["notes"])
+            waiting = tuple(read_record(each, images_folder(file)) for each in record.get("waiting", ()))
+            entry = TaskMemory(record["plays"], record["successes"], tree.episodes, record["notes"], waiting)
+            contents[tree.task] = entry
     return contents

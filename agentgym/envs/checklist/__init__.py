@@ -1,0 +1,1 @@
+"""Dialogues with tools that are rewarded by checklists."""
