@@ -284,6 +284,9 @@ class Needs:
     """Losses. The batch also scores the bodies and warnings of observations."""
     template_tokens: bool = False
     """Losses. With `observations`, the batch also scores what the chat template puts round them."""
+    rewrites: bool = False
+    """Losses. The batch also scores the `rewrites` that a reward has given to episodes, and `rewrite_mask` marks them.
+    They are outside `mask`, so they change neither the policy loss nor its divisors."""
     reference: bool = False
     """Losses. The batch has `ref_logp`."""
     entropy: bool = False

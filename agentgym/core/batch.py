@@ -32,6 +32,7 @@ class Kind(enum.IntEnum):
     BODY = 2
     WARNING = 3
     TEMPLATE = 4
+    REWRITE = 5
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,8 @@ class Batch:
     """The pairs of rows, if a loss needs `pairs`."""
     report: "Callable[[str, Tensor], None]" = _ignore
     """`report(name, share)` adds this batch's share to a metric of the step, such as an accuracy."""
+    rewrite_mask: "Tensor | None" = None
+    """True on the tokens of the episodes' `rewrites`, if a loss needs them. They count as turn 0."""
 
     @property
     def log_ratio(self) -> "Tensor":

@@ -201,6 +201,9 @@ class Episode:
     set_aside: Literal["baseline", "unused"] | None = field(default=None, metadata={"format": 3})
     """Set if it is never trained on, though it counts in the metrics. With "baseline" its group is still compared with
     it. With "unused" the filters and the advantage do not see it."""
+    rewrites: tuple[Node, ...] = field(default=(), metadata={"format": 3})
+    """Replies that a plug-in wrote afterwards, for a loss to imitate. Each is an action in a context of its own. They
+    are no part of its turns, so no advantage or policy loss sees them."""
 
     @property
     def outcome(self) -> float:
@@ -302,7 +305,7 @@ class Tree:
         ordered: dict[Node, None] = {}
         for episode in self.episodes:
             drafts = [turn.observation or turn.action for turn in episode.drafts]
-            for last in [*drafts, *episode.nodes()]:
+            for last in [*drafts, *episode.nodes(), *episode.rewrites]:
                 fresh: list[Node] = []
                 node: Node | None = last
                 while node is not None and node not in ordered:

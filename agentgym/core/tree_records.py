@@ -116,6 +116,8 @@ class _Writer:
         if episode.drafts or episode.guided:
             record["drafts"] = [self._numbers[turn] for turn in episode.drafts]
             record["guided"] = episode.guided
+        if episode.rewrites:
+            record["rewrites"] = [self._numbers[node] for node in episode.rewrites]
         return record
 
 
@@ -158,6 +160,7 @@ def read_record(record: Record, images: Path = Path("images")) -> Tree:
             prompt=nodes[episode["prompt"]],
             turns=tuple(turns[number] for number in episode["turns"]),
             drafts=tuple(turns[number] for number in episode.get("drafts", ())),
+            rewrites=tuple(nodes[number] for number in episode.get("rewrites", ())),
             advantages=_tuples(episode["advantages"]),
         )
         for episode in record["episodes"]

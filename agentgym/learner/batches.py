@@ -62,6 +62,7 @@ class Batches:
             body_mask=kinds == Kind.BODY,
             warning_mask=kinds == Kind.WARNING,
             template_mask=kinds == Kind.TEMPLATE,
+            rewrite_mask=kinds == Kind.REWRITE,
             turns=column("turns", torch.long),
             entropy=entropy,
             old_entropy=column("old_entropy"),

@@ -64,9 +64,17 @@ class Objective:
         all_needs = self.all_needs
         observations = any(needs.observations for needs in all_needs)
         template = any(needs.template_tokens for needs in all_needs)
+        rewrites = any(needs.rewrites for needs in all_needs)
         group = tree.scored
         rows = [
-            episode_row(episode, group, observations=observations, template=template, mask_truncated=mask_truncated)
+            episode_row(
+                episode,
+                group,
+                observations=observations,
+                template=template,
+                rewrites=rewrites,
+                mask_truncated=mask_truncated,
+            )
             for episode in group
             if episode.advantages is not None and episode.player == self.player
         ]

@@ -52,6 +52,7 @@ def episode_row(
     *,
     observations: bool,
     template: bool = False,
+    rewrites: bool = False,
     mask_truncated: bool = False,
 ) -> Row:
     """Score the sampled tokens and, if a loss needs them, observations: bodies and warnings, or every token."""
@@ -89,6 +90,11 @@ def episode_row(
                 score(turn.observation, offsets, index, [kinds[offset] for offset in offsets])
                 row.old_logprobs += [0.0] * len(offsets)
                 row.advantages += [0.0] * len(offsets)
+    for reply in episode.rewrites if rewrites else ():
+        if count := len(reply.tokens):
+            score(reply, list(range(count)), 0, [Kind.REWRITE] * count)
+            row.old_logprobs += [0.0] * count
+            row.advantages += [0.0] * count
     return row
 
 

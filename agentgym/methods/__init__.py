@@ -74,6 +74,7 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
     },
     "auxiliary": {
         "echo": "losses.echo:Echo",
+        "imitate_rewrites": "losses.imitate_rewrites:imitate_rewrites",
         "kl": "losses.kl:KL",
         "entropy": "losses.entropy:entropy",
         "epo": "losses.epo:EPO",

@@ -16,6 +16,7 @@ _ANY_SEAM = {"state": "state", "check_recipe": None}
 _ANY_LOSS = {
     "observations": "needs_observations",
     "template_tokens": "needs_template_tokens",
+    "rewrites": None,
     "reference": "needs_reference",
     "entropy": "needs_entropy",
     "old_policy": "needs_old_policy",

@@ -2,12 +2,13 @@ import itertools
 import json
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import PositiveInt
 
 from agentgym.methods.judging import json_objects
+from agentgym.methods.rewards.unpaid import unpaid
 from agentgym.seams import (
     ConfigError,
     Episode,
@@ -76,7 +77,7 @@ class Ruler:
         scores = await self._judge([episode for _, episode in distinct])
         by_text = {text: score for (text, _), score in zip(distinct, scores, strict=True)}
         if self.weight and not self.keep_rewards:
-            tree = _unpaid(tree)
+            tree = unpaid(tree)
         return tree.with_rewards("ruler", [by_text[text] for text in shown], self.weight)
 
     async def _judge(self, episodes: Sequence[Episode]) -> list[float]:
@@ -119,24 +120,6 @@ def _read_scores(reply: str, count: int) -> list[float] | None:
     in_order: list[Any] = [scores.get(str(number)) for number in range(1, count + 1)]
     numbers = [float(score) for score in in_order if type(score) in (int, float) and 0 <= score <= 1]
     return numbers if len(verdicts) == len(numbers) == count else None
-
-
-def _unpaid(tree: Tree) -> Tree:
-    turns = {
-        turn: replace(turn, rewards={}, scores={**turn.scores, **turn.rewards})
-        for episode in tree.episodes
-        for turn in episode.turns
-    }
-    episodes = [
-        replace(
-            episode,
-            turns=tuple(turns[turn] for turn in episode.turns),
-            outcome_rewards={},
-            scores={**episode.scores, **episode.outcome_rewards},
-        )
-        for episode in tree.episodes
-    ]
-    return replace(tree, episodes=tuple(episodes))
 
 
 def _check_recipe(recipe: RecipeInfo) -> None:

@@ -33,7 +33,8 @@ def tokenised(tree: Tree, chat: Chat, tools: Sequence[Schema], context_limit: in
             for turn in episode.turns
             if made[turn.action].length <= context_limit
         ]
-        episodes.append(replace(episode, prompt=made[prompt], turns=tuple(turns), drafts=(), advantages=None))
+        as_played = replace(episode, drafts=(), rewrites=(), advantages=None)
+        episodes.append(replace(as_played, prompt=made[prompt], turns=tuple(turns)))
     return replace(tree, episodes=tuple(episodes))
 
 
