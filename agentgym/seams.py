@@ -561,7 +561,7 @@ class Runner(Protocol):
 
     @property
     def fields(self) -> Task | None:
-        """The task itself, once an episode of it has begun."""
+        """The task itself. In a training step it is known from the start, and elsewhere once an episode has begun."""
 
     async def run(
         self,

@@ -119,6 +119,8 @@ class Collector:
         env = info.name_for(task)
         new_env = info.off_the_loop(make_env)
         setup = TaskSetup(new_env, self._agent, self._settings, task, seed, self._manage_context, step, guidance)
+        if info.tasks.has(task):
+            setup.fields = info.tasks.by_id(task)
 
         def tree_of(played: Sequence[Episode]) -> Tree:
             return Tree(env, task, tuple(episodes_by_seat(played, setup.learners)), step, seed)

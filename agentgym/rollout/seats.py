@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from agentgym.core.tree import Episode, Node, Turn
-from agentgym.gym.players.seating import POLICY, game_scores
+from agentgym.gym.players.seating import POLICY, TEAM_REWARD, WINNERS, game_scores
+
+_SharedTurns: TypeAlias = dict[tuple[Turn, Node | None, float | None], Turn]
 
 
 def episodes_by_seat(games: Sequence[Episode], learners: Mapping[str, str]) -> list[Episode]:
@@ -17,7 +20,7 @@ def episodes_by_seat(games: Sequence[Episode], learners: Mapping[str, str]) -> l
     """
     if not learners:
         return list(games)
-    shared: dict[tuple[Turn, Node | None], Turn] = {}
+    shared: _SharedTurns = {}
     episodes = []
     for seat, role in learners.items():
         is_first = seat == next(iter(learners))
@@ -28,13 +31,31 @@ def episodes_by_seat(games: Sequence[Episode], learners: Mapping[str, str]) -> l
     return episodes
 
 
-def _as_seen_from(seat: str, game: Episode, shared: dict[tuple[Turn, Node | None], Turn]) -> Episode:
+def _team_rewards(seat: str, game: Episode) -> dict[Turn, float]:
+    """Each reward of the team goes to the seat's latest move, or to its first if it has not moved yet."""
+    moves = [turn for turn in game.turns if turn.seat == seat and not turn.summary]
+    if not moves:
+        return {}
+    paid: dict[Turn, float] = {}
+    latest = moves[0]
+    for turn in game.turns:
+        if turn in moves:
+            latest = turn
+        if TEAM_REWARD in turn.rewards:
+            paid[latest] = paid.get(latest, 0.0) + turn.rewards[TEAM_REWARD]
+    return paid
+
+
+def _as_seen_from(seat: str, game: Episode, shared: _SharedTurns) -> Episode:
+    team_rewards = _team_rewards(seat, game)
     answers = {turn.observation.parent: turn.observation for turn in game.turns if turn.observation}
     turns = []
     for turn in game.turns:
         if turn.seat == seat:
             answer = answers.get(turn.action)
-            turns.append(shared.setdefault((turn, answer), replace(turn, observation=answer)))
+            paid = team_rewards.get(turn)
+            rewards = turn.rewards if paid is None else {**turn.rewards, TEAM_REWARD: paid}
+            turns.append(shared.setdefault((turn, answer, paid), replace(turn, observation=answer, rewards=rewards)))
     episode = replace(
         game,
         prompt=turns[0].action.path()[0] if turns else game.prompt,
@@ -47,4 +68,5 @@ def _as_seen_from(seat: str, game: Episode, shared: dict[tuple[Turn, Node | None
     payoff = game.payoffs[seat]
     if seat == game.seat:  # its reward came through `step`, where a wrapper may have changed it
         return episode
-    return replace(episode, outcome_rewards={"outcome": payoff}, success=payoff > 0, scores=game_scores(payoff))
+    scores = game_scores(seat, payoff, game.turns[-1].notes.get(WINNERS) if game.turns else None)
+    return replace(episode, outcome_rewards={"outcome": payoff}, success=bool(scores["win"]), scores=scores)

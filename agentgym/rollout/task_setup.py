@@ -29,7 +29,7 @@ class TaskSetup:
     guidance: str = ""
     """What every episode is told beside the task."""
     fields: Task | None = None
-    """The task itself, which is known once an environment has been reset."""
+    """The task itself, which is known at the latest once an environment has been reset."""
     user: str | None = None
     """The name of the model that plays the user. This and the next are known from then on too."""
     seating: Seating | None = None

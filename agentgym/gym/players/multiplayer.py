@@ -11,7 +11,7 @@ from agentgym.core.messages import Action, Message, observation_entry
 from agentgym.core.tasks import Task, Tasks, numbered_tasks
 from agentgym.gym.env import Env, Info, Start, Step, not_running
 from agentgym.gym.grading import finite
-from agentgym.gym.players.seating import POLICY, Seating, game_scores
+from agentgym.gym.players.seating import POLICY, TEAM_REWARD, WINNERS, Seating, game_scores
 from agentgym.gym.players.speaker import ChatModel, Speaker, chat_model, read_sampling
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class MultiplayerEnv(Env):
 
     The policy takes the task's seat, and the default tasks take each seat in turn. Other players move inside `step`,
     unless they are being trained too. Then `step` returns the observation of whichever of those seats moves next, and
-    names it in `info["seat"]`. The reward that `step` returns is always the payoff of the task's seat.
+    names it in `info["seat"]`. The reward that `step` returns is always that of the task's seat.
 
     Args:
         opponent: Who takes the other seats: "random", "solver", "policy" for self-play, or any model.
@@ -62,6 +62,8 @@ class MultiplayerEnv(Env):
         self._sampling = read_sampling("opponent_sampling", opponent_sampling)
         self._speakers: dict[str, Speaker] = {}
         self._payoffs: dict[str, float] = {}
+        self._team_reward: float | None = None
+        self._turn_notes: dict[str, Any] = {}
         self._refused: str | None = None
         """The seat that has just forfeited."""
         self._running = False
@@ -79,11 +81,21 @@ class MultiplayerEnv(Env):
         for seat in self.seats if to is None else [self._known(to)]:
             self._unread[seat].append(text)
 
-    def end(self, payoffs: Mapping[str, float]) -> None:
-        """End the game with a payoff for every seat. A payoff above 0 is a success."""
+    def reward_team(self, reward: float) -> None:
+        """Pay every seat alike before the game ends. It becomes the reward "team" of each seat's latest turn."""
+        self._team_reward = (self._team_reward or 0.0) + finite(TEAM_REWARD, reward)
+
+    def note_turn(self, **notes: Any) -> None:
+        """Leave values that JSON can hold for methods to read, in the `notes` of the latest turn that is trained."""
+        self._turn_notes |= notes
+
+    def end(self, payoffs: Mapping[str, float], *, winners: Sequence[str] | None = None) -> None:
+        """End the game with a payoff for every seat. The seats that succeed are `winners`, or those paid above 0."""
         if payoffs.keys() != set(self.seats):
             raise ConfigError(f"end() needs a payoff for each of {', '.join(self.seats)}, and got {payoffs!r:.80}.")
         self._payoffs = {seat: finite(seat, payoffs[seat]) for seat in self.seats}
+        if winners is not None:
+            self._turn_notes[WINNERS] = [self._known(seat) for seat in winners]
 
     def forfeit(self, reason: str) -> None:
         """End the game for a move that is not allowed. The mover gets -1.5, and every other seat 0.5."""
@@ -99,6 +111,8 @@ class MultiplayerEnv(Env):
         _, info = await super().areset(seed=seed, options=options)
         self._unread: dict[str, list[str]] = {seat: [] for seat in self.seats}
         self._payoffs = {}
+        self._team_reward = None
+        self._turn_notes = {}
         self._refused = None
         self.to_move = self.seats[0]
         await self._call(self.begin)
@@ -122,15 +136,23 @@ class MultiplayerEnv(Env):
         error = "malformed" if refused == seating.seat else None
         message = Message("user", self._read(seating.seat), error=error)
         info: Info = {"messages": [observation_entry(message)], "seat": seating.seat, "unseen": unseen}
+        team_reward = self._team_reward or 0.0
+        winners = self._turn_notes.get(WINNERS)
+        if self._team_reward is not None:
+            info["turn_rewards"] = {TEAM_REWARD: team_reward}
+        if self._turn_notes:
+            info["turn_notes"] = self._turn_notes
+        self._team_reward = None
+        self._turn_notes = {}
         if not self._payoffs:
             self._running = True
-            return message.text, 0.0, False, False, info
+            return message.text, team_reward, False, False, info
         payoff = self._payoffs[seating.own_seat]
         info["outcome_rewards"] = {"outcome": payoff}
-        info["success"] = payoff > 0
-        info["episode_scores"] = game_scores(payoff)
+        info["episode_scores"] = game_scores(seating.own_seat, payoff, winners)
+        info["success"] = bool(info["episode_scores"]["win"])
         info["payoffs"] = dict(self._payoffs)
-        return message.text, payoff, True, False, info
+        return message.text, payoff + team_reward, True, False, info
 
     @property
     def _addressed(self) -> Seating:

@@ -1,9 +1,13 @@
 """What the collector reads of a game for several players."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 POLICY = "policy"
+TEAM_REWARD = "team"
+"""The name of the turn reward that every seat gets."""
+WINNERS = "winners"
+"""The note on a game's last turn that lists the seats that succeeded, if the payoffs do not tell."""
 
 
 @dataclass(frozen=True)
@@ -18,5 +22,7 @@ class Seating:
     """They are empty until the game has ended."""
 
 
-def game_scores(payoff: float) -> dict[str, float]:
+def game_scores(seat: str, payoff: float, winners: Collection[str] | None) -> dict[str, float]:
+    if winners is not None:
+        return {"win": float(seat in winners), "draw": 0.0, "loss": float(seat not in winners)}
     return {"win": float(payoff > 0), "draw": float(payoff == 0), "loss": float(payoff < 0)}
