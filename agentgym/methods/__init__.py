@@ -7,6 +7,9 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "shuffled": "tasks.shuffled:shuffled",
         "pats": "tasks.pats:PATS",
         "curriculum": "tasks.curriculum:Curriculum",
+        "absolute_zero": "tasks.absolute_zero:AbsoluteZero",
+        "opensir": "tasks.opensir:OpenSIR",
+        "code_a1": "tasks.code_a1:CodeA1",
     },
     "sampler": {
         "chain": "samplers.chain:ChainSampler",
@@ -15,6 +18,8 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "guided": "samplers.guided:Guided",
         "intervene": "samplers.intervene:Intervene",
         "cleaner": "samplers.cleaner:Cleaner",
+        "joint_actions": "advantages.magrpo:JointActions",
+        "pose_and_solve": "tasks.opensir:PoseAndSolve",
     },
     "context": {
         "window": "contexts.window:window",
@@ -27,6 +32,8 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "wrong_turns": "losses.hint_sd:WrongTurns",
         "reward_model": "rewards.reward_model:RewardModel",
         "ruler": "rewards.ruler:Ruler",
+        "absolute_zero_reward": "tasks.absolute_zero:AbsoluteZeroReward",
+        "opensir_reward": "tasks.opensir:OpenSIRReward",
     },
     "filters": {
         "dynamic": "filters.dynamic:Dynamic",
@@ -55,6 +62,8 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "imitate": "advantages.imitate:imitate",
         "raft": "advantages.raft:raft",
         "spiral": "advantages.spiral:Spiral",
+        "magrpo": "advantages.magrpo:MAGRPO",
+        "task_relative": "tasks.absolute_zero:task_relative",
         "zero": "advantages.zero:zero",
     },
     "policy_loss": {

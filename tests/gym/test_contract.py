@@ -33,6 +33,8 @@ def options(id, request, benchmark_file):
     """Small inputs for an environment that needs some."""
     if "sandbox" in NEEDS[id]:
         request.getfixturevalue("sandboxed")
+        if id == "CodeDuel-v0":  # each seat moves once, so it has no max_turns
+            return {"sandbox": "bubblewrap", "data": SMALL_DATA["Code-v0"]}
         return {"max_turns": 4, "sandbox": "bubblewrap"} | ({"data": SMALL_DATA[id]} if id in SMALL_DATA else {})
     if id == "MiniWoB-v0":
         request.getfixturevalue("running_browser")
@@ -62,6 +64,8 @@ def test_passes_our_check_and_gymnasium_s(id, options):
 def test_no_cheap_strategy_scores_in_the_newest_version(id, options):
     if id == "MiniWoB-v0":  # each of its episodes loads a page
         options |= {"episodes": 1}
+    elif id in ("CodeDuel-v0", "ProgramPuzzles-v0"):  # most of their replies start a sandbox
+        options |= {"episodes": 2}
     elif "max_turns" in options:
         options |= {"max_turns": 30}
     report = agentgym.check(id, strict=True, **options)

@@ -1,0 +1,1 @@
+"""Environments in which models set each other tasks in Python."""
