@@ -40,6 +40,7 @@ __all__ = [
     "Attempt",
     "AuxiliaryLoss",
     "Batch",
+    "Change",
     "ConfigError",
     "ContextManager",
     "Correction",
@@ -78,7 +79,9 @@ __all__ = [
     "Tokens",
     "Totals",
     "Tree",
+    "Trials",
     "Turn",
+    "Updater",
     "derive_fraction",
     "derive_seed",
     "finish_anyway",
@@ -91,10 +94,22 @@ __all__ = [
 
 Call = TypeVar("Call", bound=Callable[..., Any])
 Seam: TypeAlias = Literal[
-    "task_sampler", "sampler", "context", "rewards", "filters", "advantage", "corrections", "policy_loss", "auxiliary"
+    "task_sampler",
+    "sampler",
+    "context",
+    "rewards",
+    "filters",
+    "advantage",
+    "corrections",
+    "policy_loss",
+    "auxiliary",
+    "updater",
 ]
 
 Chosen: TypeAlias = Sequence[Task | Assignment]
+
+Change: TypeAlias = Callable[[str, "Tensor"], "Tensor"]
+"""A change to the trained weights. It takes a weight's name and value, and returns what is to be added to it."""
 
 Nested: TypeAlias = Annotated[Any, "another plug-in of the same seam"]
 """Annotates an option that names another plug-in of the same seam. The option arrives loaded, as a `Plugin`."""
@@ -195,6 +210,13 @@ class AuxiliaryLoss(Protocol):
         """Return this batch's share of the loss as one number, such as `batch.aggregate(token_losses)`."""
 
 
+class Updater(Protocol):
+    """The recipe's `updater`, which takes the place of the losses and the optimiser. No gradient is computed."""
+
+    def __call__(self, trials: "Trials", /) -> Change | None:
+        """Return the step's change to the weights, or None to leave them as they are."""
+
+
 # What a plug-in can ask for.
 
 
@@ -219,7 +241,7 @@ class TeacherNeeds:
 
 @dataclass(frozen=True)
 class HeadNeeds:
-    """Asks for a linear head on the last hidden state. It starts at 0, and is saved with its model."""
+    """Asks for a head on the last hidden state, which is saved with its model. By default it is one layer."""
 
     outputs: int = 1
     """How many numbers it gives at each token."""
@@ -227,6 +249,13 @@ class HeadNeeds:
     """The head's own learning rate, which follows the recipe's schedule."""
     detach: bool = False
     """Whether its gradient stops before the model under it."""
+    hidden_layers: int = 0
+    """The layers before its last. Each is as wide as the model, and ends with a GELU and a layer norm."""
+    form: Literal["affine", "linear", "unit"] = "affine"
+    """Its last layer. An "affine" one has a bias and starts at 0. The others have no bias and start at random, and a
+    "unit" one keeps each output's weight vector at length 1."""
+    pooled: bool = False
+    """Whether it is applied once to an episode, on the mean of the states before its sampled tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -288,7 +317,7 @@ class Needs:
     """Losses. The batch also scores the `rewrites` that a reward has given to episodes, and `rewrite_mask` marks them.
     They are outside `mask`, so they change neither the policy loss nor its divisors."""
     reference: bool = False
-    """Losses. The batch has `ref_logp`."""
+    """Losses and advantages. The batch has `ref_logp`, and for an advantage so have its `Tokens`."""
     entropy: bool = False
     """Losses. `batch.entropy` has a gradient."""
     old_policy: bool = False
@@ -452,6 +481,22 @@ class RunContext:
         if self._play is None:
             raise ConfigError("A plug-in plays episodes of its own, and this stage plays nothing. Remove `episodes`.")
         return await self._play(tasks, sampler, seed)
+
+
+class Trials(Protocol):
+    """Lets an updater try out changes to the weights on the step's tasks."""
+
+    @property
+    def seed(self) -> int:
+        """The seed of this step, from which an updater should derive its own draws."""
+
+    @property
+    def play(self) -> Callable[[Change], list[Tree]]:
+        """`play(change)` plays each of the step's tasks once, greedily, with the change added to the weights.
+
+        Every trial starts from the same weights and the same resets. The trees have the recipe's `rewards`, and are
+        not stored.
+        """
 
 
 class History(Protocol):

@@ -100,6 +100,10 @@ class Teaching:
     """What `TeacherNeeds.divergence` made of the two whole distributions at each token, with a gradient."""
 
 
+def _no_hidden_states(layer: int) -> FloatArray:
+    raise ConfigError("Hidden states are given only to an advantage's refine_step. Use that in place of refine.")
+
+
 @dataclass(frozen=True)
 class Tokens:
     """One episode's sampled tokens, as an advantage's second stage sees them. Arrays have an entry for each."""
@@ -123,7 +127,16 @@ class Tokens:
     teacher_logp: FloatArray | None = None
     """The teacher's log-probs, if the advantage needs a `teacher`. They are NaN on tokens that it did not score."""
     values: FloatArray | None = None
-    """In `refine_step`, the outputs [tokens, outputs] of a loss's head, for the state before each token."""
+    """In `refine_step`, the outputs [tokens, outputs] of a loss's head, for the state before each token. Those of a
+    pooled head are [outputs]."""
+    ref_logp: FloatArray | None = None
+    """The log-probs under the weights that the stage started from, if the advantage needs `reference`."""
+    second_log_ratio: FloatArray | None = None
+    """A second model's log-probs before this step's updates, minus those that it gave at the start of the stage. They
+    are there if the loss that `trains` it needs `reference` and `old_policy`, and has no head."""
+    hidden: Callable[[int], FloatArray] = _no_hidden_states
+    """In `refine_step`, `hidden(layer)` is the policy's hidden state [tokens, width] before each token. The layer -1 is
+    the last. It costs a forward pass over the group, so finish with one group before asking about the next."""
 
 
 @dataclass(frozen=True)
@@ -193,7 +206,8 @@ class Batch:
     teacher: Teaching | None = None
     """The teacher's log-probs, if a loss needs a `teacher`."""
     values: "Tensor | None" = None
-    """If a loss needs a `head`, its outputs for the state before each token, along a third axis and with a gradient."""
+    """If a loss needs a `head`, its outputs for the state before each token, along a third axis and with a gradient.
+    Those of a pooled head are [episodes, outputs]."""
     old_values: "Tensor | None" = None
     """The same before this training step's first update, if the loss also needs `old_policy`."""
     returns: "Tensor | None" = None
@@ -206,6 +220,8 @@ class Batch:
     """`report(name, share)` adds this batch's share to a metric of the step, such as an accuracy."""
     rewrite_mask: "Tensor | None" = None
     """True on the tokens of the episodes' `rewrites`, if a loss needs them. They count as turn 0."""
+    head_weight: "Tensor | None" = None
+    """If a loss needs a `head`, the weight [outputs, width] of its last layer, with a gradient."""
 
     @property
     def log_ratio(self) -> "Tensor":

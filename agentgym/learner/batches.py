@@ -48,7 +48,9 @@ class Batches:
         old_logp = column("old_logprobs")
         first = rows[0] if rows else None
         old_values = returns = teacher = None
-        if first and first.old_values is not None:
+        if first and first.old_values is not None and first.old_values.ndim == 1:
+            old_values = to_device(np.array([row.old_values for row in rows]), logp.device, logp.dtype)
+        elif first and first.old_values is not None:
             old_values = column("old_values", axes=first.old_values.shape[1:])
         if first and first.returns is not None:
             returns = column("returns")
@@ -120,6 +122,7 @@ def _tokens(row: Row, logp: FloatArray, entropy: FloatArray) -> Tokens:
         return None if values is None or not len(values) else np.asarray(values)[sampled]
 
     old_logp = np.array(row.old_logprobs)[sampled]
+    is_pooled = row.old_values is not None and row.old_values.ndim == 1
     return Tokens(
         np.array(row.advantages, dtype=np.float64)[sampled],
         logp[sampled],
@@ -130,7 +133,9 @@ def _tokens(row: Row, logp: FloatArray, entropy: FloatArray) -> Tokens:
         turns=of_sampled(row.turns),
         positions=of_sampled([position + 1 for _, position in row.places]),
         teacher_logp=of_sampled(row.teacher_logprobs),
-        values=of_sampled(row.old_values),
+        values=row.old_values if is_pooled else of_sampled(row.old_values),
+        ref_logp=of_sampled(row.reference_logprobs),
+        second_log_ratio=of_sampled(row.second_log_ratio),
     )
 
 
@@ -149,10 +154,23 @@ def refine_advantages(batch: Batch, rows: Sequence[Row], refine: Callable[[Token
     return replace(batch, advantages=batch.advantages.new_tensor(advantages))
 
 
-def refine_step(rows: Sequence[Row], refine: Callable[[Sequence[Tokens]], Sequence[Estimate]]) -> None:
-    """Give the rows their final advantages and any returns, after a second stage that sees them all."""
+def refine_step(
+    rows: Sequence[Row],
+    refine: Callable[[Sequence[Tokens]], Sequence[Estimate]],
+    hidden_states: Callable[[Row, int], FloatArray] | None = None,
+) -> None:
+    """Give the rows their final advantages and any returns, after a second stage that sees them all.
+
+    Args:
+        hidden_states: Finds those of a row's sampled tokens, after a layer.
+    """
+
+    def tokens_of(row: Row) -> Tokens:
+        tokens = _tokens(row, row.own_logprobs, np.array(row.old_entropy))
+        return replace(tokens, hidden=functools.partial(hidden_states, row)) if hidden_states else tokens
+
     asked = [row for row in rows if Kind.ACTION in row.kinds]
-    estimates = refine([_tokens(row, row.own_logprobs, np.array(row.old_entropy)) for row in asked]) if asked else []
+    estimates = refine([tokens_of(row) for row in asked]) if asked else []
     if len(estimates) != len(asked) or not all(isinstance(estimate, Estimate) for estimate in estimates):
         raise ConfigError("An advantage's refine_step(episodes) must return an Estimate for each of the episodes.")
     if not asked or any(estimate.returns is not None for estimate in estimates):

@@ -60,9 +60,8 @@ class Copies:
         model = model_of(role)
         move_towards(model, self._policy, rate)
         if head := self._policy.head:
-            own = model.add_head(len(head.bias))
-            own.weight.lerp_(head.weight, rate)
-            own.bias.lerp_(head.bias, rate)
+            for own, latest in zip(model.add_head(head.shape).parameters(), head.parameters(), strict=True):
+                own.lerp_(latest, rate)
 
     def to_save(self) -> dict[str, LanguageModel]:
         """The models that a checkpoint must hold, by role."""

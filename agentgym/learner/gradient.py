@@ -1,5 +1,6 @@
 """Finds the gradient of an objective on trees, a micro-batch at a time."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from agentgym.chat.chat import Chat
-from agentgym.core.batch import Batch, Kind, Teaching
+from agentgym.core.batch import Batch, FloatArray, Kind, Teaching
 from agentgym.core.parts import seat_groups
 from agentgym.core.tree import Tree
 from agentgym.learner.batches import Batches, refine_advantages, refine_step
@@ -25,6 +26,7 @@ from agentgym.models.local.language_model import LanguageModel
 from agentgym.models.local.scoring.logprobs import Scores
 from agentgym.models.local.scoring.packing import Pack, assign_to_ranks
 from agentgym.models.local.scoring.walk import Scorer, Sums, Wanted
+from agentgym.models.local.weights.head import HeadShape
 from agentgym.models.token_rows import TokenRow
 
 AnyRow = TypeVar("AnyRow", bound=TokenRow)
@@ -53,13 +55,14 @@ class Gradient:
             share=settings.packing,
             checkpoint_layers=settings.gradient_checkpointing,
         )
-        self.reference = model.snapshot() if any(needs.reference for needs in objective.needs) else None
+        needs_reference = any(needs.reference for needs in (objective.advantage, *objective.needs))
+        self.reference = model.snapshot() if needs_reference else None
         self.teacher: Teacher | None = None
         if objective.teacher:
             assert chat is not None
             self.teacher = Teacher(model, chat, objective.teacher)
-        if objective.head:
-            model.add_head(objective.head.outputs)
+        if head := objective.head:
+            model.add_head(HeadShape(head.outputs, head.hidden_layers, head.form))
         self.second = {
             role: Gradient(model_of(role), settings, losses, temperature, chat, ranks)
             for role, losses in objective.second.items()
@@ -81,10 +84,16 @@ class Gradient:
         for second in self.second.values():
             if second.objective.head and objective.needs_old_policy:
                 second._score_old(rows)
+            elif second.reference and any(needs.old_policy for needs in second.objective.needs):
+                second._score_log_ratio(rows)
+        if objective.advantage.reference:
+            assert self.reference is not None
+            for row, logp in zip(rows, self._logprobs(self.reference, rows), strict=True):
+                row.reference_logprobs = logp
         if self.teacher:
             self._ask_teacher(self.teacher, rows)
         if objective.advantage.refine_step:
-            refine_step(rows, objective.advantage.refine_step)
+            refine_step(rows, objective.advantage.refine_step, self._hidden_states(rows))
         for needs in objective.all_needs:
             if needs.begin:
                 needs.begin(self._batches(rows, step).whole)
@@ -136,7 +145,26 @@ class Gradient:
             return Wanted()
         is_policy = self.objective.policy_loss is not None
         logits = is_policy or any(loss.head is None for loss in self.objective.needs)
-        return Wanted(head=(lambda hidden: head(hidden.detach())) if needs.detach else head, logits=logits)
+
+        def outputs(hidden: Tensor) -> Tensor:
+            hidden = hidden.detach() if needs.detach else hidden
+            return hidden if needs.pooled else head(hidden)
+
+        return Wanted(head=outputs, logits=logits)
+
+    def _values(self, rows: Sequence[Row], scores: Scores) -> Tensor | None:
+        """The head's outputs. A pooled head is applied only here, since a row's tokens may be in several pieces."""
+        needs = self.objective.head
+        head = self.model.head
+        if not (needs and head):
+            return None
+        if not needs.pooled:
+            return scores.outputs
+        sampled = pad_sequence([torch.tensor(row.kinds) == Kind.ACTION for row in rows], batch_first=True)
+        sampled = sampled.to(scores.outputs.device)[..., None]
+        sums = scores.outputs.where(sampled, 0).sum(1, dtype=head.weight.dtype)
+        values: Tensor = head(sums / sampled.sum(1).clamp_min(1))
+        return values
 
     def _share(self, rows: Sequence[AnyRow]) -> list[AnyRow]:
         shares = assign_to_ranks(rows, self._ranks.size, share=self.settings.packing and self.model.branches)
@@ -147,7 +175,10 @@ class Gradient:
 
     def _score_reference(self, pack: Pack[Row]) -> dict[Row, Tensor]:
         found: dict[Row, Tensor] = {}
-        if self.reference:
+        if self.reference and self.objective.advantage.reference:
+            for row in pack.rows:  # they were scored for the advantage
+                found[row] = torch.tensor(row.reference_logprobs)
+        elif self.reference:
             for group, scores in self._scorer.scores(self.reference, pack):
                 found |= {row: logp[: len(row.tokens)] for row, logp in zip(group, scores.logp, strict=True)}
         return found
@@ -161,9 +192,12 @@ class Gradient:
         if objective.corrections and not rows[0].weights:
             padded = zip(rows, scores.logp.tolist(), strict=True)
             objective.correct(rows, [np.array(logp[: len(row.tokens)]) for row, logp in padded])
-        batch = batches.of(rows, scores.logp, scores.entropy, scores.outputs if objective.head else None)
+        batch = batches.of(rows, scores.logp, scores.entropy, self._values(rows, scores))
+        if objective.head and self.model.head:
+            batch = replace(batch, head_weight=self.model.head.last_weight)
         if self.reference:
-            batch = replace(batch, ref_logp=pad_sequence([reference_logp[row] for row in rows], batch_first=True))
+            padded_reference = pad_sequence([reference_logp[row] for row in rows], batch_first=True)
+            batch = replace(batch, ref_logp=padded_reference.to(batch.logp))
         if self.teacher:
             batch = replace(batch, teacher=self._teaching(self.teacher, rows, scores, batch))
         refine = objective.advantage.refine
@@ -198,22 +232,55 @@ class Gradient:
                 logprobs[index][columns] = logp
 
     @torch.no_grad()
-    def _score_old(self, rows: Sequence[Row]) -> list[Scores]:
-        """Each row's scores under the weights as they are before the step, on the host. A head's are kept."""
+    def _score(self, model: LanguageModel, rows: Sequence[Row], wanted: Wanted, pools: bool = False) -> list[Scores]:
+        """Each row's scores, on the host of every rank. With `pools`, its outputs are one line of the pooled head's."""
         indices = {row: index for index, row in enumerate(rows)}
         scored: dict[int, Scores] = {}
-        for group, scores in self._scorer.scores(self.model, self._pack(rows), self._wanted()):
+        for group, scores in self._scorer.scores(model, self._pack(rows), wanted):
+            if pools and (values := self._values(group, scores)) is not None:
+                scores = scores._replace(outputs=values[:, None])
             on_host = [column.cpu() for column in scores]
             for line, row in enumerate(group):
                 scored[indices[row]] = Scores(*(column[line, : len(row.tokens)].clone() for column in on_host))
         for share in self._ranks.gather(scored):
             scored |= share
         nothing = Scores(*[torch.zeros(0)] * len(Scores._fields))
-        found = [scored.get(index, nothing) for index in range(len(rows))]
-        if head := self.objective.head:
+        return [scored.get(index, nothing) for index in range(len(rows))]
+
+    def _score_old(self, rows: Sequence[Row]) -> list[Scores]:
+        """Each row's scores under the weights as they are before the step. A head's are kept."""
+        head = self.objective.head
+        found = self._score(self.model, rows, self._wanted(), pools=bool(head and head.pooled))
+        if head:
             for row, scores in zip(rows, found, strict=True):
-                row.old_values = scores.outputs.double().numpy().reshape(-1, head.outputs)
+                values = scores.outputs.double().numpy().reshape(-1, head.outputs)
+                row.old_values = values.sum(0) if head.pooled else values  # a row with no token has no line
         return found
+
+    def _logprobs(self, model: LanguageModel, rows: Sequence[Row]) -> list[FloatArray]:
+        return [scores.logp.double().numpy() for scores in self._score(model, rows, Wanted())]
+
+    def _score_log_ratio(self, rows: Sequence[Row]) -> None:
+        assert self.reference is not None
+        present = self._logprobs(self.model, rows)
+        at_start = self._logprobs(self.reference, rows)
+        for row, logp, reference_logp in zip(rows, present, at_start, strict=True):
+            row.second_log_ratio = logp - reference_logp
+
+    def _hidden_states(self, rows: Sequence[Row]) -> Callable[[Row, int], FloatArray]:
+        """Finds hidden states when they are asked for. It holds one group's at a time, since a step's may not fit."""
+
+        @functools.lru_cache(maxsize=1)
+        def of_group(group_id: int, layer: int) -> dict[Row, Scores]:
+            group = [row for row in rows if id(row.group) == group_id]
+            wanted = Wanted(head=torch.nn.Identity(), logits=False, layer=layer)
+            return dict(zip(group, self._score(self.model, group, wanted), strict=True))
+
+        def of_row(row: Row, layer: int) -> FloatArray:
+            states: FloatArray = of_group(id(row.group), layer)[row].outputs.double().numpy()
+            return states[np.equal(row.kinds, Kind.ACTION)]
+
+        return of_row
 
     def _score_old_policy(self, rows: Sequence[Row]) -> dict[str, float]:
         """Score every row under the weights as they are before the step, and apply the corrections."""

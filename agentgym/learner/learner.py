@@ -28,6 +28,7 @@ from agentgym.learner.streaming import StreamingGradient
 from agentgym.learner.tally import merge_models, summarise_updates
 from agentgym.models.local.language_model import LanguageModel
 from agentgym.models.local.scoring.logprobs import reply_logprobs
+from agentgym.models.local.weights.head import Head
 from agentgym.models.token_rows import bundles_of
 
 T = TypeVar("T")
@@ -162,6 +163,9 @@ class Learner:
         factor = schedule_factor(settings, step, self._plan.steps)
         first_model = self._trainees[0].gradient.model
         first_version = first_model.version
+        if settings.reset_optimizer:
+            for trainee in self._trainees:
+                trainee.optimizer.reset()
         sharing = [trainee for trainee in self._trainees if not trainee.plays]
         tries = [
             merge_models({trainee.role: self._step(trainee, minibatch, step, factor) for trainee in sharing})
@@ -171,15 +175,19 @@ class Learner:
             if trainee.plays:
                 before |= self._update_second_policy(trainee, trees, step, factor)
         updates = first_model.version - first_version
-        if updates:
-            self._copies.follow(step)
-        if updates and self._gradient.teacher:
-            self._gradient.teacher.follow()
-        self.is_mid_step = False
+        self.end_step(step, updated=updates > 0)
         metrics = summarise_updates(tries) | before | {"updates": updates, "update_skipped": int(not updates)}
         if settings.warmup_steps or settings.schedule != "constant":
             metrics["learning_rate"] = settings.learning_rate * factor
         return _finite(metrics)
+
+    def end_step(self, step: int, *, updated: bool) -> None:
+        """Have the models that follow the policy do so, if its weights have changed."""
+        if updated:
+            self._copies.follow(step)
+        if updated and self._gradient.teacher:
+            self._gradient.teacher.follow()
+        self.is_mid_step = False
 
     def _update_second_policy(self, trainee: _Trainee, trees: list[Tree], step: int, factor: float) -> dict[str, float]:
         if not any(episode.player == trainee.role for tree in trees for episode in tree.episodes):
@@ -244,7 +252,8 @@ class Learner:
     def state(self) -> Parts:
         """What a checkpoint needs beside the policy: in each part, a tensor for each weight by name."""
         parts = {part: model.trained for part, model in self._own_copies().items()}
-        parts |= {f"models.{role}": model.trained_with_head for role, model in self._copies.to_save().items()}
+        for role, model in self._copies.to_save().items():
+            parts[f"models.{role}"] = model.trained | (model.head.state_dict(prefix="head.") if model.head else {})
         for trainee in self._trainees:
             parts |= {trainee.prefix + part: tensors for part, tensors in trainee.optimizer.state().items()}
         return parts
@@ -265,9 +274,8 @@ class Learner:
             weights = parts.pop(f"models.{role}")
             model.assign(weights)
             model.version += 1
-            if "head.bias" in weights:
-                head = model.add_head(len(weights["head.bias"]))
-                head.load_state_dict({name: weights[f"head.{name}"] for name in head.state_dict()})
+            if head := {name.removeprefix("head."): weights[name] for name in weights.keys() - model.trained.keys()}:
+                model.add_head(Head.from_weights(head).shape).load_state_dict(head)
             else:
                 model.head = None  # a copy was made of the resumed policy, which may have gained one since
         for trainee in self._trainees:

@@ -57,6 +57,11 @@ class Optimizer:
         for optimizer in self._optimizers:
             optimizer.zero_grad()
 
+    def reset(self) -> None:
+        """Forget the moments of earlier gradients."""
+        for optimizer in self._optimizers:
+            optimizer.state.clear()
+
     def state(self) -> Parts:
         names = {weight: name for name, weight in self._weights.items()}
         parts: Parts = defaultdict(dict, step={})

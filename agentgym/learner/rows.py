@@ -30,7 +30,11 @@ class Row(TokenRow):
     own_logprobs: FloatArray = field(default_factory=lambda: np.zeros(0))
     """The trainer's log-probs from that pass."""
     old_values: FloatArray | None = None
-    """A head's outputs [tokens, outputs] from before the update."""
+    """A head's outputs [tokens, outputs] from before the update, or [outputs] if it is pooled."""
+    reference_logprobs: FloatArray | None = None
+    """They are kept only if the advantage needs them."""
+    second_log_ratio: FloatArray | None = None
+    """A second model's log-probs from before the update, minus those of its reference."""
     returns: FloatArray | None = None
     teacher: TokenRow | None = None
     teacher_logprobs: FloatArray | None = None

@@ -29,6 +29,8 @@ class UpdateSettings(Settings):
     """The decay of AdamW's mean squared gradient."""
     weight_decay: NonNegativeFloat = 0.0
     """The optimiser's weight decay."""
+    reset_optimizer: bool = False
+    """Whether the optimiser forgets its moments at the start of every training step."""
     max_grad_norm: PositiveFloat = 1.0
     """A gradient with a larger norm is scaled down to this."""
     aggregation: Aggregation = "token-mean"

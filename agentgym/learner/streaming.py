@@ -105,13 +105,15 @@ def _cut_from_model(batch: Batch) -> Batch:
         divergence = None if teacher.divergence is None else leaf(teacher.divergence)
         teacher = replace(teacher, student_top_logp=leaf(teacher.student_top_logp), divergence=divergence)
     values = None if batch.values is None else leaf(batch.values)
-    return replace(batch, logp=leaf(batch.logp), entropy=leaf(batch.entropy), teacher=teacher, values=values)
+    head_weight = None if batch.head_weight is None else leaf(batch.head_weight)
+    batch = replace(batch, teacher=teacher, values=values, head_weight=head_weight)
+    return replace(batch, logp=leaf(batch.logp), entropy=leaf(batch.entropy))
 
 
 def _slope(term: Tensor, batch: Batch) -> Tensor:
     """A loss's gradient by everything that the model gave it."""
     taught = [batch.teacher.student_top_logp, batch.teacher.divergence] if batch.teacher else []
-    given = [batch.logp, batch.entropy, batch.values, *taught]
+    given = [batch.logp, batch.entropy, batch.values, batch.head_weight, *taught]
     outputs = [output for output in given if output is not None and output.requires_grad]
     found = torch.autograd.grad(term, outputs, materialize_grads=True) if term.requires_grad else [term.new_zeros(0)]
     return torch.cat([part.flatten() for part in found]).cpu().double()

@@ -40,12 +40,14 @@ _FIELDS: Mapping[Seam, Mapping[str, str | None]] = {
         "refine": "refine",
         "refine_step": None,
         "updates": None,
+        "reference": None,
         "teacher": None,
         "teaches": None,
     },
     "corrections": {"by_episode": None, "importance_weights": None},
     "policy_loss": {**_ANY_LOSS, "aggregation": "aggregation", "applies_weights": "applies_weights"},
     "auxiliary": {**_ANY_LOSS, "trains": None},
+    "updater": {},
 }
 _NEAR_MISS = 0.88  # on difflib's scale, where this is about one wrong letter in eight
 

@@ -26,6 +26,8 @@ from agentgym.trainers.sources.played import PlayedTrees
 from agentgym.trainers.sources.source import TreeSource
 from agentgym.trainers.sources.stored import StoredTrees
 from agentgym.trainers.sources.tokenising import tokenised
+from agentgym.trainers.step import Learns
+from agentgym.trainers.trials import TrialUpdates
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class OpenStage:
     recipe: Recipe
     methods: Methods
     source: TreeSource
+    learner: Learns
     evaluation: Evaluation
     watch: Watch
     findings: TrainingWatcher
@@ -70,6 +73,7 @@ class Assembly:
         run._play = None
         heldout: list[Tree] = []
         source: TreeSource
+        learner: Learns = self.learner
         if inputs.stored:
             has_pairs = any(needs.pairs for needs in stage.methods.objective.all_needs)
             source = StoredTrees(
@@ -86,6 +90,8 @@ class Assembly:
         else:
             source = self._played(number, steps_before, seed)
             self.stages.memory.start_with([self._in_tokens(tree, number) for tree in inputs.remembered])
+            if recipe.updater:
+                learner = self._trial_updates(number, source, seed)
         source.last_step = steps_before + recipe.steps
         collector = None
         if inputs.env:
@@ -105,7 +111,7 @@ class Assembly:
         objective = stage.methods.objective
         compares_rewards = objective.advantage.groups and objective.needs[0].teaches
         findings = TrainingWatcher(lambda finding: self.progress.say(finding, "yellow"), compares_rewards)
-        return OpenStage(number, steps_before, recipe, stage.methods, source, evaluation, watch, findings)
+        return OpenStage(number, steps_before, recipe, stage.methods, source, learner, evaluation, watch, findings)
 
     def demonstrated(self, demonstrations: Demonstrations) -> TreeSource:
         return DemonstratedTrees(demonstrations, self.local.chat, self._context_limit(self.stages.counted[0].recipe))
@@ -139,6 +145,15 @@ class Assembly:
             memory=self.stages.memory if self.stages.remembers else None,
             on_finished=learn_early if recipe.streams else None,
         )
+
+    def _trial_updates(self, number: int, source: PlayedTrees, seed: int) -> TrialUpdates:
+        methods = self.stages.counted[number].methods
+        greedy = self._collector(number, 0.0, load_plugin("sampler", {"name": "chain", "samples": 1}))
+
+        def play_again() -> list[Tree]:
+            return methods.score(source.again(greedy))
+
+        return TrialUpdates(methods.plugins["updater"]["updater"].call, self.learner, self.engine, play_again, seed)
 
     def _collector(self, number: int, temperature: float, sampler: Plugin[Sampler]) -> Collector:
         rollout = self.stages.counted[number].recipe.rollout

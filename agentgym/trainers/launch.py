@@ -68,6 +68,8 @@ def lead(stages: Stages, ranks: Ranks, path: Path, resume: bool, progress: Progr
 
 def _check_sharding(stages: Stages) -> None:
     for stage in stages.counted:
+        if stage.recipe.updater:
+            raise ConfigError("An updater changes whole weights, and torchrun shards them. Run it in one process.")
         if stage.recipe.streams:
             raise ConfigError("overlap=true without staleness does not run under torchrun. Set staleness=1.")
         if stage.recipe.update.optimizer in ("adafactor", "muon"):

@@ -115,7 +115,7 @@ class Loop:
         stage = self._stage
         in_stage = self._stages.surroundings.run.step = step - stage.steps_before
         self._step_began = time.perf_counter()
-        metrics = take_step(step, in_stage, stage.source, stage.methods, self._learner, self._recording)
+        metrics = take_step(step, in_stage, stage.source, stage.methods, stage.learner, self._recording)
         stage.source.last_step = self._history.last_step(stage, metrics)
         self._progress.step(step, stage.source.last_step, metrics, self._history.seconds_left(stage, metrics))
         evaluated = self._close_step(metrics)

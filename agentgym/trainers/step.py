@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from agentgym.core.tree import Tree
-from agentgym.learner.learner import Learner
 from agentgym.trainers.recipes.methods import Methods
 from agentgym.trainers.sources.source import TreeSource
 
@@ -14,8 +13,14 @@ Recording: TypeAlias = Callable[[int, list[Tree]], AbstractContextManager[Metric
 """Surrounds an update. It stores the step's trees before it, and its metrics after it."""
 
 
+class Learns(Protocol):
+    """The learner, or what runs a recipe's updater."""
+
+    def update(self, trees: list[Tree], step: int, /) -> Metrics: ...
+
+
 def take_step(
-    step: int, step_in_stage: int, source: TreeSource, methods: Methods, learner: Learner, recording: Recording
+    step: int, step_in_stage: int, source: TreeSource, methods: Methods, learner: Learns, recording: Recording
 ) -> Metrics:
     trees = source.trees(step)
     trees = methods.score(trees)

@@ -84,6 +84,8 @@ def plugin_key_row(seam, field):
     meaning = field_docstring(Recipe, seam)
     if field.annotation is PluginChoice:
         return [f"`{seam}.name`", default_cell(field.default.name), f"one of {names}", meaning]
+    if field.default is None:
+        return [f"`{seam}`", default_cell(None), f"one of {names}", meaning]
     return [f"`{seam}`", default_cell({}), f"any of {names}", meaning]
 
 

@@ -20,7 +20,7 @@ from agentgym.models.local.masks import dense_mask, to_device
 from agentgym.models.local.passes import JoinedPass, Pass
 from agentgym.models.local.recurrence import branch_mixers, cache_argument
 from agentgym.models.local.vision import Vision, whole_pictures
-from agentgym.models.local.weights.head import Head
+from agentgym.models.local.weights.head import Head, HeadShape
 
 T = TypeVar("T")
 
@@ -40,6 +40,17 @@ def _kernel_for(device: torch.device) -> Kernel | None:
 
 def _cannot_see() -> ConfigError:
     return ConfigError("A model that cannot see was given an episode with pictures. Choose a vision-language model.")
+
+
+def _states_after(layer: int, output: Any) -> Tensor:
+    """Layers are numbered as in transformers' `hidden_states`, where 0 is the embedding."""
+    states: Tensor = output.last_hidden_state
+    if layer != -1:
+        count = len(output.hidden_states or ())
+        if not -count <= layer < count:
+            raise ConfigError(f"The model has {count} hidden states, and none numbered {layer}. Choose another layer.")
+        states = output.hidden_states[layer]
+    return states[0]
 
 
 class LanguageModel:
@@ -95,11 +106,11 @@ class LanguageModel:
     def add_vision(self, processor: ImageProcessor) -> None:
         self.vision = Vision(self._base, processor)
 
-    def add_head(self, outputs: int) -> Head:
-        """The model's head, which is made if it has none with this many outputs."""
-        if self.head is None or len(self.head.bias) != outputs:
+    def add_head(self, shape: HeadShape) -> Head:
+        """The model's head, which is made if it has none of this shape."""
+        if self.head is None or self.head.shape != shape:
             weight = self._base.get_output_embeddings().weight
-            self.head = Head(weight.shape[1], outputs).to(self.device, torch.promote_types(weight.dtype, torch.float32))
+            self.head = Head(weight.shape[1], shape).to(self.device, torch.promote_types(weight.dtype, torch.float32))
         return self.head
 
     def snapshot(self) -> "LanguageModel":
@@ -146,15 +157,17 @@ class LanguageModel:
     def tensor(self, values: Any) -> Tensor:
         return to_device(values, self.device)
 
-    def run_row(self, tokens: Sequence[int], cache: Any = None, *, use_cache: bool = False) -> tuple[Tensor, Any]:
-        """Hidden states [tokens, width] of an ordinary sequence, and the model's own cache."""
+    def run_row(
+        self, tokens: Sequence[int], cache: Any = None, *, use_cache: bool = False, layer: int = -1
+    ) -> tuple[Tensor, Any]:
+        """Hidden states [tokens, width] of an ordinary sequence after a layer, and the model's own cache."""
         if has_images(tokens):
             raise _cannot_see()
-        output = self._run_body(cache, input_ids=self.tensor([tokens]), use_cache=use_cache)
-        return output.last_hidden_state[0], output.get(self._cache_argument)
+        output = self._run_body(cache, layer, input_ids=self.tensor([tokens]), use_cache=use_cache)
+        return _states_after(layer, output), output.get(self._cache_argument)
 
-    def run_tree(self, current: Pass) -> Tensor:
-        """Hidden states [tokens, width] of the runs that the pass lays out."""
+    def run_tree(self, current: Pass, layer: int = -1) -> Tensor:
+        """Hidden states [tokens, width] of the runs that the pass lays out, after a layer."""
         layout = current.layout
         shows_pictures = has_images(layout.tokens)
         if shows_pictures and self.vision is None:
@@ -166,10 +179,11 @@ class LanguageModel:
         if self.vision:
             with self._precision():
                 inputs |= self.vision.inputs(layout)
-        hidden: Tensor = self._run_body(current, **inputs).last_hidden_state[0]
-        return hidden
+        return _states_after(layer, self._run_body(current, layer, **inputs))
 
-    def _run_body(self, cache: Any, **inputs: Any) -> Any:
+    def _run_body(self, cache: Any, layer: int, **inputs: Any) -> Any:
+        if layer != -1:
+            inputs["output_hidden_states"] = True
         with self._precision(), dropping_recomputable():
             return self._body(**inputs, **{self._cache_argument: cache})
 

@@ -30,12 +30,12 @@ RecipeSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 BUILT_IN = Path(__file__).parent
 # For these tables a bare value stands for one key, as `env = "Lookup-v0"` does for `env.id`.
 _NAMED_TABLES = ("engine", "task_sampler", "sampler", "advantage", "policy_loss")
-_MAIN_KEYS = {"model": "name", "env": "id"} | dict.fromkeys(_NAMED_TABLES, "name")
+_MAIN_KEYS = {"model": "name", "env": "id", "updater": "name"} | dict.fromkeys(_NAMED_TABLES, "name")
 _PLUGIN_LISTS: tuple[Seam, ...] = ("rewards", "filters", "auxiliary", "corrections")
 _PATH_KEYS = ("id", "name", "chat_template", "base", "guide", *FILE_OPTIONS)
 _MODEL_OPTIONS = ("model", "teacher", "judge")  # of plug-ins
 # What makes up a method. A preset replaces these wherever an earlier recipe set them.
-_METHOD_TABLES = ("sampler", "rewards", "filters", "advantage", "policy_loss", "auxiliary")
+_METHOD_TABLES = ("sampler", "rewards", "filters", "advantage", "policy_loss", "auxiliary", "updater")
 # A preset replaces these only if it sets them itself, or if the preset before it did.
 _TABLES_OF_SOME_METHODS = ("task_sampler", "memory")
 _METHOD_UPDATE_KEYS = ("aggregation", "horizon", "epochs")

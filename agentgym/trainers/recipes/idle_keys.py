@@ -117,6 +117,8 @@ def warn_of_idle_keys(recipe: Recipe, aggregation: str) -> None:
     unless(recipe.update.optimizer in ("adamw", "muon"), "update.optimizer=adamw or muon", "update", ["beta2"])
     unless(recipe.update.optimizer != "adafactor", "an optimiser that has momentum", "update", ["beta1"])
     unless(not recipe.plays, "episodes.data", "episodes", ["heldout"])
+    for key in recipe.update.model_dump(exclude_defaults=True) if recipe.updater else ():
+        _log.warning("update.%s has no effect, since the updater takes the place of the optimiser.", key)
     memory = recipe.memory
     unless(memory.episodes > 0, "memory.episodes above 0", "memory", ["keep"])
     unless(memory.replay > 0, "memory.replay above 0", "memory", ["replay_when", "use", "replace"])

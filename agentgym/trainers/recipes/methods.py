@@ -96,6 +96,7 @@ def load_methods(recipe: Recipe, surroundings: Surroundings | None = None) -> Me
     import_torch()
     plugins["policy_loss"] = _load_seam("policy_loss", config, surroundings)
     plugins["auxiliary"] = _load_seam("auxiliary", config, surroundings)
+    plugins["updater"] = _load_seam("updater", config, surroundings) if recipe.updater else {}
     [task_sampler] = plugins["task_sampler"].values()
     [sampler] = plugins["sampler"].values()
     [advantage] = plugins["advantage"].values()
@@ -167,6 +168,7 @@ def _second_policies(recipe: Recipe, plugins: Plugins, roles: Roles) -> list[Rol
         "overlap or staleness": recipe.overlap or recipe.staleness,
         "workers.count": recipe.workers.count,
         "an advantage that needs a critic or a teacher": advantage.refine_step or advantage.teacher,
+        "an advantage that needs a reference": advantage.reference,
         "this policy loss": loss.reference or loss.teacher or loss.head or loss.pairs or loss.begin or loss.state,
     }
     for role in players:
@@ -231,10 +233,26 @@ def _check_together(recipe: Recipe, methods: Methods) -> None:
             raise ConfigError(f"Two plug-ins each want {what}, which only one can have. Keep one of them.")
     if teacher := methods.objective.teacher:
         _check_teacher(teacher, methods.temperature)
+    if recipe.updater:
+        _check_updater(recipe, methods)
     if recipe.plays:
         check_plugins(recipe, methods, methods.sampler.needs.group_size)
     if recipe.streams:
         _check_streams(recipe, methods)
+
+
+def _check_updater(recipe: Recipe, methods: Methods) -> None:
+    has_losses = recipe.auxiliary or methods.objective.needs[0].teaches
+    obstacles = {
+        'a loss. Set policy_loss="none", and remove any auxiliary loss': has_losses,
+        "a filter or a correction. Remove it": recipe.filters or recipe.corrections,
+        "stored episodes. Remove `episodes`": not recipe.plays,
+        "overlap or staleness. Turn them off": recipe.overlaps,
+        "a second policy. Remove its `train`": methods.objective.second,
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise ConfigError(f"An updater changes the weights by playing, which cannot be done with {obstacle}.")
 
 
 def _check_teacher(teacher: TeacherNeeds, temperature: float) -> None:
@@ -275,7 +293,7 @@ def check_plugins(recipe: Recipe, methods: Methods, group_size: int | None) -> N
 
 
 def _check_something_is_learnt(recipe: RecipeInfo) -> None:
-    if any(loss.needs.teaches for loss in recipe.plugins["auxiliary"]):
+    if recipe.plugins["updater"] or any(loss.needs.teaches for loss in recipe.plugins["auxiliary"]):
         return
     [policy_loss] = recipe.plugins["policy_loss"]
     [advantage] = recipe.plugins["advantage"]

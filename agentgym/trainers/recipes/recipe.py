@@ -179,6 +179,8 @@ class Recipe(Settings):
     """Further losses, which are added to the policy loss."""
     corrections: dict[str, PluginChoice] = Field(default_factory=dict)
     """Correct for a sampler whose probabilities differ from the trainer's, in order."""
+    updater: PluginChoice | None = None
+    """Changes the weights with no gradient, in place of the losses and the optimiser."""
     update: UpdateSettings = UpdateSettings()
     warm_start: WarmStartSettings = WarmStartSettings()
     memory: MemorySettings = MemorySettings()

@@ -85,6 +85,7 @@ def _warm_start_recipe(first: Recipe) -> Recipe:
     """The preset `sft`, with the warm start's keys and the first stage's model, environment and optimiser."""
     settings = first.warm_start
     plain = {"epochs", "minibatches", "aggregation", "horizon", "warmup_steps", "schedule", "decay_to"}
+    plain.add("reset_optimizer")
     update = first.update.model_dump(exclude=plain, exclude_unset=True) | {"learning_rate": settings.learning_rate}
     return Recipe(
         model=first.model,

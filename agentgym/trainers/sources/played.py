@@ -52,6 +52,8 @@ class PlayedTrees(TreeSource):
     _made: list[str] = field(default_factory=list)
     """The ids of the tasks that plug-ins have made in this step."""
     _to_remember: list[Tree] = field(default_factory=list)
+    _latest: tuple[Sequence[str | Assignment], int] = ((), 0)
+    """The tasks that were last played for a step, and that step."""
 
     def __post_init__(self) -> None:
         self._tasks = self.env.tasks.split("train")
@@ -93,6 +95,13 @@ class PlayedTrees(TreeSource):
                 trees = self.engine.run(self.collector.collect(self._draw(), seed=seed, step=step, on_tree=tick))
             yield self._joined(trees)
 
+    def again(self, collector: Collector) -> list[Tree]:
+        """The latest step's tasks from the same resets, as another collector plays them."""
+        tasks, step = self._latest
+        trees = self.engine.run(collector.collect(tasks, seed=self.recipe.seed, step=step))
+        self._count_under_policy(trees)
+        return trees
+
     def close(self) -> None:
         while self._playing:
             _, playing = self._playing.popitem()
@@ -129,13 +138,17 @@ class PlayedTrees(TreeSource):
         collector = self.collector.with_sampler(ChainSampler(sampler) if isinstance(sampler, int) else sampler)
         own_seed = derive_seed(self.task_seed, "on the side", self.run.step, seed)
         trees = await collector.collect(self._to_play(tasks), seed=own_seed, step=self.run.step)
+        self._count_under_policy(trees)
+        return trees
+
+    def _count_under_policy(self, trees: Sequence[Tree]) -> None:
         for action in (node for tree in trees for node in tree.nodes() if node.kind == "action" and node.usage):
             self.run.models[POLICY]._find_role().count(cast(Usage, action.usage))
-        return trees
 
     def _play(
         self, tasks: Sequence[str | Assignment], step: int, on_tree: OnTree | None
     ) -> Coroutine[Any, Any, list[Tree]]:
+        self._latest = (tasks, step)
         return self.collector.collect(tasks, seed=self.recipe.seed, step=step, on_tree=on_tree)
 
     def _played_ahead(self, step: int) -> list[Tree]:

@@ -45,6 +45,8 @@ class Wanted:
     """Makes the `outputs` of the hidden state that predicts each token."""
     logits: bool = True
     """If not, only the head's outputs are made."""
+    layer: int = -1
+    """The layer whose hidden states the head reads. Any but the last rules out logits."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,10 @@ class _Walk(Generic[Row]):
 
         def compute() -> Scores:
             with checkpointing(model.module) if self._settings.checkpoint_layers else contextlib.nullcontext():
-                hidden = model.run_tree(current) if model.branches else model.run_row(piece.layout.tokens)[0]
+                if model.branches:
+                    hidden = model.run_tree(current, wanted.layer)
+                else:
+                    hidden, _ = model.run_row(piece.layout.tokens, layer=wanted.layer)
             if wanted.logits:
                 scores = token_logprobs(
                     model.logits,
