@@ -13,10 +13,12 @@ from tests.support.trees import credit, methods, scored, steps, tree, with_turns
 
 # These do not compare an episode with its group.
 WITHOUT_A_BASELINE = ("w_reinforce", "gae", "distill", "imitate", "raft", "zero", "spiral")
+# These load only beside another part of their method.
+WITH_A_PARTNER = ("prime", "oreal", "clipo", "oreo_targets", "mended_prefix")
 WITH_A_BASELINE = {
     name: methods(advantage=name).assign_credit.advantage
     for name in BUILT_IN["advantage"]
-    if name not in WITHOUT_A_BASELINE
+    if name not in WITHOUT_A_BASELINE + WITH_A_PARTNER
 }
 every_estimator = pytest.mark.parametrize("estimator", WITH_A_BASELINE.values(), ids=WITH_A_BASELINE)
 

@@ -22,7 +22,7 @@ from agentgym.trainers.recipes.methods import load_methods
 from tests.learner.test_learner import learner, plain_loss, random_episodes, take_gradient
 from tests.models.test_local_policy import assert_exact, generate_all
 from tests.support import models
-from tests.support.trees import make_learner, objective, one_turn, tree
+from tests.support.trees import LOSSES_THAT_TRAIN_AT_ZERO_ADVANTAGE, make_learner, objective, one_turn, tree
 
 WIDE = {"hidden_size": 256, "intermediate_size": 384, "initializer_range": 0.05}  # enough for oneDNN
 
@@ -111,7 +111,9 @@ def test_a_sped_up_model_saves_as_the_plain_one(tmp_path):
     assert torch.equal(module.generate(prompt, **options), loaded.generate(prompt, **options))
 
 
-@pytest.mark.parametrize("loss", [name for name in BUILT_IN["policy_loss"] if name != "none"])
+@pytest.mark.parametrize(
+    "loss", sorted(BUILT_IN["policy_loss"].keys() - {"none", *LOSSES_THAT_TRAIN_AT_ZERO_ADVANTAGE})
+)
 def test_episodes_without_an_advantage_are_not_computed_and_still_count_in_the_divisor(loss):
     episodes = random_episodes(0)
     episodes[4:] = [replace(episode, advantages=(0.0,) * len(episode.turns)) for episode in episodes[4:]]

@@ -12,7 +12,16 @@ from agentgym.plugins.loading import load_plugin
 from agentgym.plugins.needs import read_needs
 from agentgym.seams import Needs, TeacherNeeds, with_needs
 from tests.support import models
-from tests.support.trees import batch, make_learner, methods, objective, one_turn, rows, tree
+from tests.support.trees import (
+    LOSSES_THAT_TRAIN_AT_ZERO_ADVANTAGE,
+    batch,
+    make_learner,
+    methods,
+    objective,
+    one_turn,
+    rows,
+    tree,
+)
 
 
 def having(**attributes):
@@ -122,7 +131,7 @@ def test_a_users_method_has_its_own_rules_and_can_wrap_another(tmp_path):
     assert [episode.advantages for episode in credited.episodes] == [(1.0,), (-1.0,)]
 
 
-@pytest.mark.parametrize("name", BUILT_IN["policy_loss"])
+@pytest.mark.parametrize("name", sorted(BUILT_IN["policy_loss"].keys() - LOSSES_THAT_TRAIN_AT_ZERO_ADVANTAGE))
 def test_a_loss_that_says_it_is_zero_at_zero_advantage_is_so_off_policy_too(name):
     chosen = methods(policy_loss=name, auxiliary={"echo": {}})
     loss = chosen.objective.policy_loss

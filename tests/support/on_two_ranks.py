@@ -31,6 +31,10 @@ CASES = {  # episodes, recipe keys, model
     "pairs": (12, SMALL | {"preset": "dpo"}, {}),
     "teacher": (7, SMALL | {"preset": "distill"}, {}),
     "whole distribution": (7, SMALL | {"preset": "gkd"}, {}),
+    "hidden states": (12, {"preset": "resrl", "advantage.by": "reward", "advantage.rank": 2}, {}),
+    "a second model's log-probs": (7, {"preset": "prime", "filters.prime_filter": False}, {}),
+    "a head's own weight": (9, SMALL | {"preset": "odin"}, {}),
+    "a pooled head": (5, SMALL | {"preset": "clipo", "auxiliary.clipo_head.outputs": 4}, {}),
     "hybrid": (12, ECHO | {"update.micro_batch_tokens": 6}, {"name": "delta"}),
     "lora": (12, ECHO | SMALL | {"update.gradient_checkpointing": True}, {}),
 }

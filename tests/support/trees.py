@@ -19,6 +19,8 @@ from agentgym.trainers.recipes.files import load_recipe
 from agentgym.trainers.recipes.methods import load_methods
 from tests.support.judges import longer_is_better
 
+LOSSES_THAT_TRAIN_AT_ZERO_ADVANTAGE = ("flowrl", "oreo", "kimi")
+
 
 def prompt(tokens=(1,)):
     return Node(None, "prompt", (Message("user", "task"),), "task", tuple(tokens))

@@ -1,0 +1,1 @@
+"""Updaters, which change the weights with no gradient."""
