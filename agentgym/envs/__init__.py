@@ -25,6 +25,7 @@ for _id, _factory, _needs in [
     ("Mix-v1", "gym.mix:MixV1", []),
     ("Points24-v0", "envs.games.points24:Points24", []),
     ("ProgramPuzzles-v0", "envs.self_play.program_puzzles:ProgramPuzzles", ["sandbox"]),
+    ("PredictExecution-v0", "envs.code.predict_execution:PredictExecution", []),
     ("ReasoningGym-v0", "envs.adapters.reasoning_gym:ReasoningGym", ["extra:reasoning-gym"]),
     ("RockPaperScissors-v0", "envs.games.rock_paper_scissors:RockPaperScissors", []),
     ("RockPaperScissors-v1", "envs.games.rock_paper_scissors:RockPaperScissorsV1", []),

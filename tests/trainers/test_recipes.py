@@ -6,7 +6,7 @@ import pytest
 import agentgym
 from agentgym import ConfigError
 from agentgym.base.options import parse_assignments
-from agentgym.trainers.recipes.files import load_recipe
+from agentgym.trainers.recipes.files import load_recipe, load_recipes
 from agentgym.trainers.recipes.methods import load_methods
 
 
@@ -156,3 +156,19 @@ def test_a_misspelt_recipe_is_answered_without_importing_torch():
     code += "try: a.train('quikstart')\nexcept ValueError as e: print(e, 'torch' in sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed == 'There is no recipe "quikstart". Did you mean "quickstart"? False\n'
+
+
+def test_a_preset_replaces_the_task_sampler_and_the_memory_only_if_a_preset_has_them():
+    base = {"model": "unused", "env": "unused", "task_sampler": "curriculum", "memory.episodes": 3}
+    kept = load_recipe(base, {"preset": "gspo"})
+    assert (kept.task_sampler.name, kept.memory.episodes) == ("curriculum", 3)
+    replaced = load_recipe(base, {"preset": "dots", "memory.replay_groups": 2})
+    assert (replaced.task_sampler.name, replaced.memory.episodes, replaced.memory.replay_groups) == ("dots", 64, 2)
+    tuned = {"model": "unused", "env": "unused", "preset": "dots", "task_sampler.tau": 1, "memory.replay_groups": 2}
+    plain = load_recipe(tuned, {"preset": "gspo"})
+    assert (plain.task_sampler.model_dump(), plain.memory.replay_groups) == ({"name": "shuffled"}, 0)
+
+
+def test_a_stage_s_preset_cannot_set_the_memory_in_silence():
+    with pytest.raises(ConfigError, match=r"Set memory.episodes=16 memory.replay=2 outside the stage"):
+        load_recipes({"model": "unused", "env": "unused", "stages.late.preset": "rlep"})

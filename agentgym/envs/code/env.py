@@ -12,7 +12,9 @@ from agentgym.envs.code.guest import judge
 from agentgym.envs.code.outputs import same_output
 from agentgym.envs.code.problems import layout
 from agentgym.envs.code.submissions import solution_in
+from agentgym.envs.code.tracing import trace
 from agentgym.envs.sandbox_env import SandboxEnv, shown
+from agentgym.gym.env import Step
 from agentgym.gym.tools import tool
 from agentgym.sandboxes import guest
 from agentgym.sandboxes.sandbox import Sandbox
@@ -34,6 +36,8 @@ class Code(SandboxEnv):
         data: HumanEval, either MBPP file, or stdin/stdout problems.
         grade_time_limit: Seconds for all of a function's tests, or for each case of a program.
         extra_tests: Whether to run the tests that MBPP's published score leaves out, such as `challenge_test_list`.
+        trace_failures: Whether a solution that fails is run on one test's input, to record what it does. The record is
+            the last turn's note "trace", which the agent never sees.
     """
 
     system_prompt = "Solve the task in Python. Try things with python, then give the whole solution to submit."
@@ -45,6 +49,7 @@ class Code(SandboxEnv):
         heldout: float | Data | None = None,
         grade_time_limit: float = 20.0,
         extra_tests: bool = True,
+        trace_failures: bool = False,
         **options: Any,
     ) -> None:
         if data is None:
@@ -52,6 +57,15 @@ class Code(SandboxEnv):
         super().__init__(**options)
         self.grade_time_limit = validate("grade_time_limit", grade_time_limit, SandboxSeconds)
         self.tasks = load_laid_out(data, heldout, layout(validate("extra_tests", extra_tests, Switch)))
+        self.trace_failures = validate("trace_failures", trace_failures, Switch)
+        self._trace: dict[str, Any] | None = None
+
+    async def astep(self, action: Action) -> Step:
+        self._trace = None
+        observation, reward, terminated, truncated, info = await super().astep(action)
+        if self.trace_failures and terminated:
+            info["turn_notes"] = {**info.get("turn_notes", {}), "trace": self._trace}
+        return observation, reward, terminated, truncated, info
 
     @tool
     async def python(self, code: str) -> str:
@@ -68,9 +82,12 @@ class Code(SandboxEnv):
         if not code.strip():
             return False
         async with self.fresh_sandbox() as sandbox:
-            if "cases" in self.task:
-                return await self._passes_cases(sandbox, code)
-            return await self._passes_tests(sandbox, code)
+            passes = self._passes_cases if "cases" in self.task else self._passes_tests
+            passed = await passes(sandbox, code)
+        if self.trace_failures and not passed:
+            async with self.fresh_sandbox() as sandbox:
+                self._trace = await trace(sandbox, self.task, code)
+        return passed
 
     async def _passes_tests(self, sandbox: Sandbox, code: str) -> bool:
         # The prompt goes first, so that a body alone completes it and a whole function replaces it.

@@ -21,6 +21,23 @@ def in_epochs(tasks: Sequence[Task], positions: Sequence[int], seed: int) -> lis
     return [tasks[int(orders[epoch][index])] for epoch, index in places]
 
 
+def distinct(tasks: Sequence[Task]) -> list[Task]:
+    """Each task once, in their order."""
+    return list({task.id: task for task in tasks}.values())
+
+
+def repeated(tasks: Sequence[Task], count: int) -> list[Task]:
+    """The first `count` tasks, starting again if there are too few."""
+    return list(itertools.islice(itertools.cycle(tasks), count))
+
+
+def at_most(tasks: Sequence[Task], count: int, seed: int) -> list[Task]:
+    """Up to `count` different tasks, drawn at random from those that are trained on."""
+    parts = weighted_parts(tasks)
+    allowed = [task for part in parts.values() for task in part] if parts else tasks
+    return in_epochs(allowed, range(min(count, len(allowed))), seed)
+
+
 def weighted_parts(tasks: Sequence[Task]) -> dict[str, list[PartTask]]:
     """The tasks of each part that has a weight. It is empty unless the tasks are those of a mix."""
     parts = by_part(tasks)
