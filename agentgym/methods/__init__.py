@@ -26,6 +26,7 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "eptree": "samplers.eptree:EPTree",
         "guided": "samplers.guided:Guided",
         "intervene": "samplers.intervene:Intervene",
+        "entropy_tree": "advantages.ettrl:EntropyTree",
         "ghpo": "samplers.ghpo:GHPO",
         "lope": "samplers.lope:LoPE",
         "ar3po": "samplers.ar3po:AR3PO",

@@ -229,6 +229,19 @@ def test_ettrl_weighs_each_episode_by_its_entropy_within_its_own_group(allow_neg
     assert [estimate.advantages[1] for estimate in refine(episodes)] == [1.75, 1.5, last, 1]  # the group's mean is 4
 
 
+@pytest.mark.slow
+def test_ettrl_branches_where_the_entropy_is_highest(tiny_model, tmp_path):
+    agentgym.register("OneLetter-v0", ONE_LETTER)
+    recipe = {"model": tiny_model, "env": "OneLetter-v0", "preset": "ettrl", "steps": 1, "tasks_per_step": 1}
+    recipe |= {"sampler.trees": 1, "sampler.branches": 1, "rollout.max_turn_tokens": 12}
+    [tree] = agentgym.read_trees(agentgym.train(recipe, out=tmp_path / "run", progress=False).path)
+    first, *branches = [episode.turns[0].action for episode in tree.episodes]
+    logits = models.tiny("llama")(input_ids=torch.tensor([first.context()])).logits[0, first.parent.length - 1 : -1]
+    highest = torch.distributions.Categorical(logits=logits[1:]).entropy().topk(3).indices + 1
+    assert [action.reused for action in branches] == highest.tolist()
+    assert highest.tolist() != (np.argsort(first.logprobs[1:])[:3] + 1).tolist()
+
+
 class WithoutOracle(Spelling):
     oracle = agentgym.Env.oracle
 

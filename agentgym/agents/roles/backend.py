@@ -76,6 +76,9 @@ class Backend:
     async def score(self, rows: Sequence[TokenRow], temperature: float) -> Answer[list[FloatArray]]:
         self._refuse("score tokens")
 
+    async def entropy(self, rows: Sequence[TokenRow], temperature: float) -> Answer[list[FloatArray]]:
+        self._refuse("give entropies")
+
     async def weigh(self, messages: Sequence[Message], labels: Sequence[str]) -> Answer[FloatArray]:
         """The log-prob of each label as the start of the reply."""
         self._refuse("weigh labels")

@@ -25,7 +25,7 @@ from agentgym.models.local.scoring.walk import Scorer, Wanted
 from agentgym.models.policy import Policy
 from agentgym.models.token_rows import TokenRow, continuation_row
 
-Output = Literal["logp", "head", "hidden"]
+Output = Literal["logp", "entropy", "head", "hidden"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,9 @@ class LocalBackend(Backend):
 
     async def score(self, rows: Sequence[TokenRow], temperature: float) -> Answer[list[FloatArray]]:
         return Answer(await self._run(rows, "logp", temperature), _usage(rows))
+
+    async def entropy(self, rows: Sequence[TokenRow], temperature: float) -> Answer[list[FloatArray]]:
+        return Answer(await self._run(rows, "entropy", temperature), _usage(rows))
 
     async def weigh(self, messages: Sequence[Message], labels: Sequence[str]) -> Answer[FloatArray]:
         template = self.local.chat.template
@@ -123,12 +126,12 @@ class LocalBackend(Backend):
 
     def _compute(self, rows: list[TokenRow], output: Output, temperature: float) -> dict[TokenRow, FloatArray]:
         model = self.local.model
-        heads = {"logp": None, "head": model.head, "hidden": torch.nn.Identity()}
-        wanted = Wanted(head=heads[output], logits=output == "logp")
+        heads = {"head": model.head, "hidden": torch.nn.Identity()}
+        wanted = Wanted(head=heads.get(output), logits=output not in heads)
         scorer = Scorer(temperature)
         found: dict[TokenRow, FloatArray] = {}
         for group, scores in scorer.scores(model, scorer.pack(model, rows), wanted):
-            lines = (scores.logp if output == "logp" else scores.outputs).cpu().double().numpy()
+            lines = (scores.outputs if output in heads else getattr(scores, output)).cpu().double().numpy()
             found |= {row: line[: len(row.tokens)] for row, line in zip(group, lines, strict=True)}
         return found
 

@@ -96,6 +96,13 @@ class Model:
             raise ConfigError("score() takes actions and observations that have tokens, as a local model's have.")
         return await self._score_rows([node_row(node) for node in nodes], temperature)
 
+    async def entropy(self, nodes: Sequence[Node], *, temperature: float = 1.0) -> list[FloatArray]:
+        """Like `score`, but the entropy of the whole distribution at each token. The model must be local."""
+        if not all(node.parent and node.parent.length for node in nodes):
+            raise ConfigError("entropy() takes actions and observations that have tokens, as a local model's have.")
+        entropies: list[FloatArray] = await self._ask("entropy", [node_row(node) for node in nodes], temperature)
+        return entropies
+
     async def tokenize(
         self, messages: Messages, tools: Sequence[Schema] = (), *, after: Node | None = None
     ) -> list[Node]:

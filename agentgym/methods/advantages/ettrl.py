@@ -3,9 +3,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from pydantic import NonNegativeInt, PositiveInt
+
 from agentgym.methods.advantages.second_stage import SecondStage
 from agentgym.methods.answers import final_answer
-from agentgym.seams import ConfigError, Estimate, Needs, RecipeInfo, RunContext, Tokens, Tree, with_needs
+from agentgym.methods.samplers.eptree import EPTree
+from agentgym.seams import (
+    ConfigError,
+    Estimate,
+    ModelOption,
+    Needs,
+    Node,
+    RecipeInfo,
+    RunContext,
+    Tokens,
+    Tree,
+    with_needs,
+)
 
 
 @dataclass(frozen=True)
@@ -23,8 +37,8 @@ class ETTRL(SecondStage):
 
     Checked against: cases worked out from those notes.
 
-    Where we differ: the mean over tokens and the preset's number of subtrees are ours. The factor would be negative
-    where H is above 2 m, and so would punish a right answer. By default it stops at 0.
+    Where we differ: the mean over tokens is ours. The factor would be negative where H is above 2 m, and so would
+    punish a right answer. By default it stops at 0.
 
     Args:
         base: Another advantage, by name or as a table with options.
@@ -47,6 +61,42 @@ class ETTRL(SecondStage):
             factor = 1 + (mean - tokens.entropy.mean()) / mean if mean > 0 else 1.0
             estimates.append(Estimate(tokens.advantages * (factor if self.allow_negative else max(factor, 0))))
         return estimates
+
+
+@dataclass(frozen=True)
+class EntropyTree(EPTree):
+    """ETTRL's sampler branches at the tokens whose distributions have the highest entropy.
+
+        episodes = trees * (1 + rounds * points * branches)
+
+    It is `eptree` with entropy in place of the sampled token's log-prob. That costs a forward pass over each reply, in
+    the trainer's process.
+
+    Source: the paper ETTRL.
+
+    Provenance: third-party notes.
+
+    Checked against: cases worked out from those notes.
+
+    Where we differ: the number of subtrees is ours, and the entropy is taken at temperature 1.
+
+    Args:
+        trees: The subtrees for each task.
+        points: The places at which a round branches each subtree.
+        rounds: The rounds of branching.
+        branches: The episodes from each place.
+        at: With "turn", a whole turn is ranked by its tokens' mean entropy, and is sampled again whole.
+        stop_words: A reply does not branch after the token that completes one of these.
+        model: The model whose entropy counts.
+    """
+
+    trees: PositiveInt = 4
+    points: NonNegativeInt = 3
+    model: ModelOption = "policy"
+
+    async def _sureness(self, action: Node) -> Sequence[float]:
+        [entropies] = await self.model.entropy([action])
+        return [-float(entropy) for entropy in entropies]
 
 
 def _check_recipe(recipe: RecipeInfo) -> None:

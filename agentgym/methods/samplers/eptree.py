@@ -25,7 +25,7 @@ from agentgym.seams import (
 class _Place:
     """A token to sample again. The first in order is the most surprising."""
 
-    logprob: float
+    sureness: float
     branch: str
     turn: int
     token: int
@@ -108,14 +108,19 @@ class EPTree:
         else:
             turn = await attempt.act()
         action = turn.action
+        sureness = await self._sureness(action)
         if self.at == "turn":
-            logprobs = {} if opens_the_branch else {0: fmean(action.logprobs)}
+            by_token = {} if opens_the_branch else {0: fmean(sureness)}
         else:
             first = action.reused + 1 if opens_the_branch else 0  # a branch's first token is the choice that made it
-            logprobs = {token: action.logprobs[token] for token in range(first, self._open_tokens(attempt, action))}
-        places = [_Place(logprob, branch, number, token, action) for token, logprob in logprobs.items()]
+            by_token = {token: sureness[token] for token in range(first, self._open_tokens(attempt, action))}
+        places = [_Place(value, branch, number, token, action) for token, value in by_token.items()]
         await ranking.offer(places, attempt)
         return await attempt.step(turn)
+
+    async def _sureness(self, action: Node) -> Sequence[float]:
+        """A number for each token, of which the lowest are branched at."""
+        return action.logprobs
 
     def _open_tokens(self, attempt: Attempt, action: Node) -> int:
         """How many of an action's tokens may be branched at."""
