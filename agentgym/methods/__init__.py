@@ -68,6 +68,7 @@ BUILT_IN: dict[Seam, dict[str, str]] = {
         "gigpo": "advantages.gigpo:GiGPO",
         "rebn": "advantages.rebn:rebn",
         "turnwise": "advantages.turnwise:turnwise",
+        "reveal": "advantages.reveal:ReVeal",
         "salt": "advantages.salt:SALT",
         "treerl": "advantages.treerl:treerl",
         "rl_zvp": "advantages.rl_zvp:RLZVP",

@@ -21,6 +21,7 @@ SMALL_DATA = {
     "Code-v0": [{"prompt": "Double a number.", "test_list": ["assert f(2) == 4"], "code": "def f(x): return 2 * x"}],
     "Math-v0": [{"question": "What is 6 * 7?", "answer": "42"}, {"question": "What is 2 + 3?", "answer": "5"}],
 }
+SMALL_DATA["ReVeal-v0"] = SMALL_DATA["Code-v0"]
 
 
 def over(ids, slow=()):
@@ -39,6 +40,8 @@ def options(id, request, benchmark_file):
     if id == "MiniWoB-v0":
         request.getfixturevalue("running_browser")
         return {"pages": "click-button", "max_turns": 2}
+    if id == "CodeGym-v0":
+        return {"families": "Knapsack", "heldout": "CoinChange", "max_turns": 18}
     if id == "Tau2-v0":
         return {"data": benchmark_file("tau2/domains/airline/policy.md").parents[2], "user": "oracle"}
     if id == "BFCL-v0":
@@ -62,7 +65,7 @@ def test_passes_our_check_and_gymnasium_s(id, options):
 
 @over(NEWEST, slow=NEWEST)
 def test_no_cheap_strategy_scores_in_the_newest_version(id, options):
-    if id == "MiniWoB-v0":  # each of its episodes loads a page
+    if id in ("Ciphers-v0", "CodeGym-v0", "Documents-v0", "MiniWoB-v0", "ReVeal-v0"):  # their episodes are slow
         options |= {"episodes": 1}
     elif id in ("CodeDuel-v0", "ProgramPuzzles-v0"):  # most of their replies start a sandbox
         options |= {"episodes": 2}

@@ -40,7 +40,7 @@ def shows(shown, observation):
 
 def action_of(line):
     call = re.fullmatch(r"(\w+)\((\{.*\})\)", line)
-    return agentgym.ToolCall(call[1], json.loads(call[2])) if call else line
+    return agentgym.ToolCall(call[1], json.loads(call[2])) if call else line.replace("\\n", "\n")
 
 
 def test_an_exchange_must_match_except_where_it_leaves_text_out():

@@ -1,14 +1,12 @@
 """`Code-v0`."""
 
-import json
-import re
 from typing import Any
 
-from agentgym.base.errors import ConfigError, InfrastructureError
+from agentgym.base.errors import ConfigError
 from agentgym.base.validation import SandboxSeconds, Switch, validate
 from agentgym.core.messages import Action, ToolCall
 from agentgym.core.tasks import Data, load_laid_out
-from agentgym.envs.code.guest import judge
+from agentgym.envs.code.grading import all_tests, passes_tests
 from agentgym.envs.code.outputs import same_output
 from agentgym.envs.code.problems import layout
 from agentgym.envs.code.submissions import solution_in
@@ -16,17 +14,9 @@ from agentgym.envs.code.tracing import trace
 from agentgym.envs.sandbox_env import SandboxEnv, shown
 from agentgym.gym.env import Step
 from agentgym.gym.tools import tool
-from agentgym.sandboxes import guest
 from agentgym.sandboxes.sandbox import Sandbox
 
-_FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _MAX_PRINTED_BYTES = 16 << 20
-
-
-def _with_length(value: object) -> bytes:
-    """A JSON value after its length in 12 digits, as the judge reads it."""
-    data = json.dumps(value).encode()
-    return b"%012d%s" % (len(data), data)
 
 
 class Code(SandboxEnv):
@@ -82,26 +72,14 @@ class Code(SandboxEnv):
         if not code.strip():
             return False
         async with self.fresh_sandbox() as sandbox:
-            passes = self._passes_cases if "cases" in self.task else self._passes_tests
-            passed = await passes(sandbox, code)
+            if "cases" in self.task:
+                passed = await self._passes_cases(sandbox, code)
+            else:
+                passed = await passes_tests(sandbox, self.task, code, all_tests(self.task), self.grade_time_limit)
         if self.trace_failures and not passed:
             async with self.fresh_sandbox() as sandbox:
                 self._trace = await trace(sandbox, self.task, code)
         return passed
-
-    async def _passes_tests(self, sandbox: Sandbox, code: str) -> bool:
-        # The prompt goes first, so that a body alone completes it and a whole function replaces it.
-        module = "\n".join([*_FUTURE_IMPORT.findall(code), self.task["prefix"], _FUTURE_IMPORT.sub("", code)])
-        tests = {key: self.task[key] for key in ("support", "names")}
-        tests["tests"] = "\n".join([self.task["tests"], *self.task.get("more_tests", ())])
-        program = ["python", "-c", f"import sys; del sys.path[0]\nexec({guest.source('judge', judge.__package__)!r})"]
-        parts = _with_length(module) + _with_length(tests)
-        result = await sandbox.execute(
-            program, stdin=parts, timeout=self.grade_time_limit, env={"PYTHONNOUSERSITE": "1"}
-        )
-        if result.exit_code in (judge.BROKEN_TESTS, 127):
-            raise InfrastructureError(f"The tests of task {self.task.id} cannot run: {result.output.strip()[-300:]}")
-        return result.exit_code == judge.PASSED and result.limit is None
 
     async def _passes_cases(self, sandbox: Sandbox, code: str) -> bool:
         """The expected output never enters the sandbox."""

@@ -108,3 +108,8 @@ def _stands_alone(module: ast.Module) -> bool:
     bound = _bound_names(module)
     used = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
     return "*" in bound or used <= bound | set(dir(builtins))
+
+
+def code_blocks(markdown: str) -> list[str]:
+    """What each fenced block holds."""
+    return [block.code for block in _blocks(markdown)]

@@ -40,10 +40,10 @@ def load_questions(data: Data, heldout: float | Data | None, prompt_field: str |
 
 @functools.cache
 def _layout(prompt_field: str | None) -> Layout:
-    return Layout((prompt_field,) if prompt_field else ("question", "prompt"), _convert)
+    return Layout((prompt_field,) if prompt_field else ("question", "prompt"), read_question)
 
 
-def _convert(task: Task) -> Task:
+def read_question(task: Task) -> Task:
     answers = _texts("answer", _listed(task.get("answer")))
     answers += [answer for name in _ANSWER_LISTS for answer in _texts(name, _unpacked(task.get(name)))]
     if not answers:

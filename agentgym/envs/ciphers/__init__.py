@@ -1,0 +1,1 @@
+"""Textbook cryptography puzzles, each of which hides a flag."""

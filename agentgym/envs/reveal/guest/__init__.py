@@ -1,0 +1,1 @@
+"""The judge, which runs inside a sandbox."""
