@@ -464,12 +464,32 @@ class RunContext:
     """How many steps the stage has."""
     _tasks: dict[str, Task] = field(default_factory=dict, repr=False)
     _play: Callable[..., Awaitable[list[Tree]]] | None = field(default=None, repr=False)
+    _play_oracle: Callable[[Tree], Awaitable[Episode | None]] | None = field(default=None, repr=False)
 
     def task(self, id: str) -> Task:
         """A training task of the environment, or one that was made for this step, as in `run.task(tree.task)`."""
         if id not in self._tasks:
             raise ConfigError(f'A plug-in reads the task "{id}", which the recipe\'s env does not have. Set env.')
         return self._tasks[id]
+
+    async def right_reply(self, tree: Tree) -> Message:
+        """The right final reply to a tree's task: the last action of the oracle, played from the tree's own reset.
+
+        If there is no oracle, it is the text of the task's field `answer`. An oracle that fails raises
+        `InfrastructureError`. `Model.tokenize` puts the reply after any context, and `Model.score` then scores it.
+        """
+        solution = await self._play_oracle(tree) if self._play_oracle else None
+        if solution is not None:
+            if not solution.success:
+                raise InfrastructureError(f"The oracle did not solve the task: {solution.error or solution.ending}.")
+            return solution.turns[-1].action.messages[0]
+        answer = self.task(tree.task).get("answer")
+        if answer is None or answer == []:
+            raise ConfigError(
+                f'A plug-in needs the right reply to the task "{tree.task}". '
+                'Give the environment an oracle, or give its tasks a field "answer".'
+            )
+        return Message("assistant", str(answer[0] if isinstance(answer, list | tuple) else answer))
 
     async def play(self, tasks: Chosen, sampler: int | Sampler = 1, *, seed: int = 0) -> list[Tree]:
         """Have the policy play some tasks on the side. The trees are not stored, remembered or trained on.

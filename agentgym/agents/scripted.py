@@ -16,6 +16,10 @@ Choose = Callable[[Node, Env, int], Awaitable[Action]]
 AgentFunction = Callable[[list[Message], Sequence[Schema]], Action | Awaitable[Action]]
 
 
+class NoOracle(ConfigError):
+    """The oracle was asked to play an environment that has none."""
+
+
 class ScriptedAgent(TextAgent):
     remote = False
 
@@ -35,7 +39,7 @@ def oracle_agent() -> ScriptedAgent:
             return await env._thread.run(env.oracle) if env.blocking else env.oracle()
         except NotImplementedError as error:
             said = str(error) or "This environment has no oracle."
-            raise ConfigError(f"{said} Without one, choose another agent.") from None
+            raise NoOracle(f"{said} Without one, choose another agent.") from None
 
     return ScriptedAgent(choose)
 

@@ -11,6 +11,7 @@ for _id, _factory, _needs in [
     ("CodeDuel-v0", "envs.self_play.code_duel:CodeDuel", ["sandbox", "data"]),
     ("CodeGym-v0", "envs.codegym.env:CodeGym", []),
     ("Documents-v0", "envs.documents.env:Documents", ["sandbox", "extra:rouge"]),
+    ("Confidence-v0", "envs.confidence:Confidence", []),
     ("FrozenLake-v0", "envs.games.frozen_lake:FrozenLake", []),
     ("FrozenLake-v1", "envs.games.frozen_lake:FrozenLakeV1", []),
     ("GuessNumber-v0", "envs.games.guess_number:GuessNumber", []),

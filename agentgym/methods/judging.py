@@ -14,6 +14,11 @@ _ROLE = (
 )
 
 
+def conversation_with(request: str) -> list[Message]:
+    """The messages that put a request to a judge."""
+    return [Message("system", _ROLE), Message("user", request)]
+
+
 async def ask(
     judge: Model,
     request: str,
@@ -24,7 +29,7 @@ async def ask(
     seed: int = 0,
 ) -> T:
     """What `read` makes of the judge's reply. If that is None the judge is asked once more, and then it is an error."""
-    conversation = [Message("system", _ROLE), Message("user", request)]
+    conversation = conversation_with(request)
     for _ in range(2):
         reply = await judge.chat(conversation, max_tokens=max_tokens, temperature=temperature, seed=seed)
         if not reply.cut_short and (found := read(reply.content)) is not None:

@@ -75,7 +75,8 @@ def _docstring(path: str) -> str:
     """Read from the source, since importing a loss takes torch."""
     module, _, name = path.partition(":")
     source = resources.files("agentgym.methods").joinpath(f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
-    definitions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    definitions = [node for node in ast.parse(source).body if isinstance(node, kinds)]
     return next(ast.get_docstring(node) or "" for node in definitions if node.name == name)
 
 

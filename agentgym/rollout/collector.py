@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 
 from agentgym.agents.agent import Agent
 from agentgym.agents.model_agent import ModelAgent
+from agentgym.agents.scripted import NoOracle
 from agentgym.base.concurrency import gather
 from agentgym.base.seeds import derive_seed
 from agentgym.core.assignments import Assignment
+from agentgym.core.tasks import Task
 from agentgym.core.tree import Episode, Tree
 from agentgym.gym.env import Env
 from agentgym.rollout.assigned import env_for
@@ -101,6 +103,15 @@ class Collector:
     async def play(self, task: str, seed: int, step: int, slots: asyncio.Semaphore) -> Tree:
         """One tree, from the task's own seed. Each episode in play takes a slot."""
         return await self._play_here(self._make_env, self._env, task, seed, step, slots)
+
+    async def play_oracle(self, task: Task, seed: int) -> Episode | None:
+        """The reference solution from the reset with that seed, or None if there is none. It plays in this process."""
+        make_env, info = env_for(Assignment(task), self._make_env, self._env)
+        setup = TaskSetup(info.off_the_loop(make_env), self._agent, self._settings, task.id, seed)
+        try:
+            return await TaskRunner(setup, asyncio.Semaphore()).run_oracle()
+        except NoOracle:
+            return None
 
     async def _play_assigned(self, assignment: Assignment, seed: int, step: int, slots: asyncio.Semaphore) -> Tree:
         make_env, info = env_for(assignment, self._make_env, self._env)

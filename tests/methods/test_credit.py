@@ -15,10 +15,12 @@ from tests.support.trees import credit, methods, scored, steps, tree, with_turns
 WITHOUT_A_BASELINE = ("w_reinforce", "gae", "distill", "imitate", "raft", "zero", "spiral")
 # These load only beside another part of their method.
 WITH_A_PARTNER = ("prime", "oreal", "clipo", "oreo_targets", "mended_prefix")
+# These read turn scores, named rewards or tokens that the episodes here do not have.
+NEED_MORE = ("prorag", "rlanything", "prof", "vppo", "faithrl", "grpo_vps", "blockwise", "t_spmo")
 WITH_A_BASELINE = {
     name: methods(advantage=name).assign_credit.advantage
     for name in BUILT_IN["advantage"]
-    if name not in WITHOUT_A_BASELINE + WITH_A_PARTNER
+    if name not in WITHOUT_A_BASELINE + WITH_A_PARTNER + NEED_MORE
 }
 every_estimator = pytest.mark.parametrize("estimator", WITH_A_BASELINE.values(), ids=WITH_A_BASELINE)
 

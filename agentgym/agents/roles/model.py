@@ -74,6 +74,11 @@ class Model:
     def __deepcopy__(self, memo: object) -> Self:
         return self  # forks share the model
 
+    @property
+    def player(self) -> str | None:
+        """The `player` of the episodes that it learns from, or None unless its role has `train` set."""
+        return self._learning_role()
+
     async def chat(
         self,
         messages: Messages,

@@ -12,7 +12,7 @@ from agentgym.base.concurrency import Running
 from agentgym.base.errors import ConfigError
 from agentgym.base.seeds import derive_seed
 from agentgym.core.assignments import Assignment
-from agentgym.core.tree import Tree, Usage
+from agentgym.core.tree import Episode, Tree, Usage
 from agentgym.methods.samplers.chain import ChainSampler
 from agentgym.rollout.collector import Collector
 from agentgym.rollout.env_info import EnvInfo
@@ -58,6 +58,7 @@ class PlayedTrees(TreeSource):
     def __post_init__(self) -> None:
         self._tasks = self.env.tasks.split("train")
         self.run._play = self._play_on_the_side
+        self.run._play_oracle = self._play_oracle
 
     def trees(self, step: int) -> list[Tree]:
         played = self._played(step)
@@ -144,6 +145,13 @@ class PlayedTrees(TreeSource):
     def _count_under_policy(self, trees: Sequence[Tree]) -> None:
         for action in (node for tree in trees for node in tree.nodes() if node.kind == "action" and node.usage):
             self.run.models[POLICY]._find_role().count(cast(Usage, action.usage))
+
+    async def _play_oracle(self, tree: Tree) -> Episode | None:
+        """None if the environment has no oracle, or if the task was made for another environment."""
+        is_known = self.env.tasks.has(tree.task)
+        if not is_known and (self.env.mixed or tree.env != self.env.name_for(tree.task)):
+            return None
+        return await self.collector.play_oracle(self.run.task(tree.task), tree.seed)
 
     def _play(
         self, tasks: Sequence[str | Assignment], step: int, on_tree: OnTree | None
