@@ -475,13 +475,13 @@ class RunContext:
     async def right_reply(self, tree: Tree) -> Message:
         """The right final reply to a tree's task: the last action of the oracle, played from the tree's own reset.
 
-        If there is no oracle, it is the text of the task's field `answer`. An oracle that fails raises
+        If there is no oracle, it is the text of the task's field `answer`. An oracle that does not finish raises
         `InfrastructureError`. `Model.tokenize` puts the reply after any context, and `Model.score` then scores it.
         """
         solution = await self._play_oracle(tree) if self._play_oracle else None
         if solution is not None:
-            if not solution.success:
-                raise InfrastructureError(f"The oracle did not solve the task: {solution.error or solution.ending}.")
+            if solution.ending != "terminated":
+                raise InfrastructureError(f"The oracle did not finish the task: {solution.error or solution.ending}.")
             return solution.turns[-1].action.messages[0]
         answer = self.task(tree.task).get("answer")
         if answer is None or answer == []:
