@@ -17,15 +17,20 @@ from agentgym.envs.options import DefaultFloat, warn_of_unused
 from agentgym.envs.search.index import Index
 from agentgym.envs.search.library import index_of, library_of, made_up_library
 from agentgym.envs.search.metrics import METRICS
+from agentgym.envs.search.options import (
+    MAX_HITS,
+    made_up_hops,
+    refuse_two_corpora,
+    refuse_with_data,
+    refuse_without_data,
+)
 from agentgym.envs.search.research import Rules
 from agentgym.envs.search.search_r1 import SearchR1, SearchR1V1
 from agentgym.envs.search.tags import FormatReward
 from agentgym.envs.search.tool_calls import ToolSearch, ToolSearchV1, worked_example
-from agentgym.envs.search.world import MAX_HOPS
 from agentgym.envs.turn_rewards import check_total
 from agentgym.gym.env import Env
 
-_MAX_HITS = 100
 _SERVER_SECONDS = DefaultFloat(60)
 _SEARCHES = 4  # Search-R1's default
 _ServerSeconds = Annotated[
@@ -55,6 +60,7 @@ def search(
     max_observation_chars: int = 2000,
     system_prompt: str | None = None,
     examples: Sequence[Message | Mapping[str, Any]] | None = None,
+    notes: bool = False,
 ) -> Env:
     """Answer a question by searching.
 
@@ -80,6 +86,7 @@ def search(
         max_observation_chars: The longest documents lose their ends to fit.
         system_prompt: Replaces the instructions.
         examples: Worked turns shown before the task. The made-up world has one by default for "tools".
+        notes: Whether each turn records what it found, and the last its answer, for methods to read.
     """
     uses_tools = _check_choice("protocol", protocol, ("tools", "search-r1")) == "tools"
     score = METRICS[_check_choice("metric", metric, METRICS)]
@@ -91,9 +98,10 @@ def search(
             f"format_reward would pay a wrong answer {weights.most_for_wrong_answer:g}, and a right one earns 1. "
             "Keep final, and structure plus retrieval, at 1 or less."
         )
-    validate("top_k", top_k, whole_number(1, _MAX_HITS))
-    validate("distractors", distractors, whole_number(0, _MAX_HITS))
+    validate("top_k", top_k, whole_number(1, MAX_HITS))
+    validate("distractors", distractors, whole_number(0, MAX_HITS))
     validate("max_observation_chars", max_observation_chars, whole_number(MIN_OBSERVATION_CHARS))
+    validate("notes", notes, bool)
     if evidence_reward is None:
         evidence_reward = 0.2 if uses_tools else 0.0
     check_total("evidence_reward", evidence_reward, allow_negative=version == 0)
@@ -104,19 +112,14 @@ def search(
 
     hops = 0
     if data is None:
-        for_data = {"heldout": heldout, "prompt_field": prompt_field, "corpus": corpus, "server": server}
-        for name, value in for_data.items():
-            if value is not None:
-                raise ConfigError(f'{name} goes with a file of questions. Pass data="questions.jsonl" too.')
-        hops = validate("difficulty", 2 if difficulty is None else difficulty, whole_number(1, MAX_HOPS))
+        refuse_without_data(heldout=heldout, prompt_field=prompt_field, corpus=corpus, server=server)
+        hops = made_up_hops(difficulty)
         library = made_up_library(hops)
         if examples is None and uses_tools:
             examples = worked_example(hops)
-    elif difficulty is not None:
-        raise ConfigError("difficulty is for the made-up world. Leave out either it or data.")
-    elif corpus is not None and server is not None:
-        raise ConfigError("A server has its own corpus. Leave out either corpus or server.")
     else:
+        refuse_with_data(difficulty)
+        refuse_two_corpora(corpus, server)
         seconds = validate("server_timeout", server_timeout, _ServerSeconds)
         library = library_of(data, heldout, prompt_field, corpus, None if server is None else (str(server), seconds))
 
@@ -129,7 +132,7 @@ def search(
     validate("max_turns", max_turns, whole_number(1))
     if max_turns < hops + answer_turns:
         raise ConfigError(f"difficulty={hops} needs max_turns={hops + answer_turns} or more, and it is {max_turns}.")
-    rules = Rules(library, top_k, evidence_reward, distractors, distractor_index)
+    rules = Rules(library, top_k, evidence_reward, distractors, distractor_index, notes)
     options: dict[str, Any] = {
         "max_turns": max_turns,
         "max_observation_chars": max_observation_chars,

@@ -83,13 +83,18 @@ class SearchR1(Env):
             reward = 0.0
             self._response += tags.without_tags(_REMINDER)
         self._turns_left = left
-        info = {"messages": [observation_entry(observation)], "turn_rewards": {self._reward_name: reward}}
+        info: Info = {"messages": [observation_entry(observation)], "turn_rewards": {self._reward_name: reward}}
+        if self._rules.notes:
+            info["turn_notes"] = self._research.end_turn()
         return observation.content, reward, False, False, info
 
     def _ending(self, *, answered: bool) -> Step:
         success = self._answer is not None and bool(self._metric.success(self._answer, self.task["answers"]))
         outcome = self._outcome(success)
         info: Info = {"messages": [], "turn_rewards": {}, "outcome_rewards": {"outcome": outcome}, "success": success}
+        if self._rules.notes:
+            result = self._research.result(self._answer, well_formed=tags.well_formed(self._response))
+            info["turn_notes"] = self._research.end_turn() | result
         return "", outcome, answered, not answered, info
 
     def _outcome(self, success: bool) -> float:

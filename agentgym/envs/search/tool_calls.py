@@ -13,6 +13,7 @@ from agentgym.envs.search.documents import Document, fit
 from agentgym.envs.search.metrics import Metric
 from agentgym.envs.search.research import Research, Rules
 from agentgym.envs.turn_rewards import EqualWins
+from agentgym.gym.env import Step
 from agentgym.gym.tool_env import ToolEnv
 from agentgym.gym.tools import tool
 
@@ -52,6 +53,14 @@ class ToolSearch(ToolEnv):
 
     async def setup(self, task: Task) -> None:
         self._research = Research(self._rules, task)
+
+    async def astep(self, action: Action) -> Step:
+        observation, reward, terminated, truncated, info = await super().astep(action)
+        if self._rules.notes:
+            info["turn_notes"] = self._research.end_turn()
+            if terminated or truncated:
+                info["turn_notes"] |= self._research.result(self._answer, well_formed=terminated)
+        return observation, reward, terminated, truncated, info
 
     @tool
     async def search(self, query: _Text) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _CITIES = (
     "Perth Rome Venice Warsaw"
 )
 _HELDOUT = 400
+_OTHER_NAMES = 7  # in a wordy question
 _EXAMPLE_NAMES = ("Ida", "Otto", "Uma", "Eli", "Amy", "Ivo")  # like the example's city, in no task
 
 
@@ -83,6 +85,35 @@ def questions(hops: int) -> Tasks:
             fields = {"answer": chain[-1].city, "answers": [chain[-1].city], "evidence": evidence}
             tasks.append(Task(name, _question(name, relations), fields, split))
     return Tasks(tasks)
+
+
+@functools.cache
+def wordy_questions() -> Tasks:
+    """The questions of one page, each with so many other names that it makes a poor search."""
+    tasks = []
+    for group in _people().values():
+        names = list(group)
+        for index, name in enumerate(names):
+            plain = questions(1).by_id(name)
+            # The index breaks ties by position, so the person's place among the others must vary.
+            first = index - derive_seed("Search", "wordy", name) % (_OTHER_NAMES + 1)
+            others = [names[place % len(names)] for place in range(first, first + _OTHER_NAMES + 1) if place != index]
+            known = ", ".join(others[:-1])
+            prompt = f"I know where {known} and {others[-1]} were born. What about {name}?"
+            tasks.append(Task(name, prompt, plain, plain.split))
+    return Tasks(tasks)
+
+
+def pages_for(question: str) -> list[Document]:
+    """The page of the first person that a question names, and those of the relations that it goes on to name."""
+    people = _people()["train"] | _people()["heldout"]
+    chain: list[_Person] = []
+    for word in re.findall(r"\w+", question):
+        if chain and word.lower() in _RELATIONS:
+            chain.append(people[chain[-1].ties[word.lower()]])
+        elif not chain and word in people:
+            chain.append(people[word])
+    return [person.page for person in chain]
 
 
 def solved_example(hops: int) -> tuple[str, list[Document], str]:
