@@ -1,6 +1,7 @@
 """How methods ask a judge. The policy's text is quoted, and a reply that cannot be read is an error and never a 0."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -40,6 +41,16 @@ async def ask(
         ]
     advice = " It was cut short, so raise the option max_tokens." if reply.cut_short else ""
     raise InfrastructureError(f"The judge's reply cannot be read: {reply.content!r:.120}.{advice}")
+
+
+async def yes_or_no(judge: Model, question: str, *, max_tokens: int = 1024) -> bool:
+    """The verdict that a judge's reply ends with. Unlike `chance_of_yes`, any model that can chat gives it."""
+
+    def read(reply: str) -> bool | None:
+        last_word = re.findall(r"\w+", reply.lower())[-1:]
+        return last_word == ["yes"] if last_word in (["yes"], ["no"]) else None
+
+    return await ask(judge, f"{question}\n\nEnd your reply with the one word Yes or No.", read, max_tokens=max_tokens)
 
 
 async def chance_of_yes(judge: Model, question: str) -> float:
