@@ -1,9 +1,9 @@
 """What the methods share that judge an episode turn by turn, or that read such scores."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -76,7 +76,9 @@ def case(episode: Episode) -> str:
     return "\n".join(parts)
 
 
-async def judge_moves(tree: Tree, judge: Callable[[Episode], Awaitable[T]], *, sees_result: bool) -> list[list[T]]:
+async def judge_moves(
+    tree: Tree, judge: Callable[[Episode], Coroutine[Any, Any, T]], *, sees_result: bool
+) -> list[list[T]]:
     """For each episode, what `judge` makes of it up to each move. A move with the same history is judged once."""
     distinct: dict[str, Episode] = {}
     keys = []

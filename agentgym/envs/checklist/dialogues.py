@@ -14,8 +14,8 @@ from agentgym.core.tasks import Task, Tasks, load_tasks
 from agentgym.gym.tools.functions import tool_schema
 
 
-class _Record(pydantic.BaseModel, extra="forbid", frozen=True):
-    pass
+class _Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
 
 
 class Call(_Record):

@@ -92,7 +92,7 @@ class OutcomeExploration:
 
     def _bonuses(self, answers: Sequence[str], counts: Counter[str]) -> FloatArray:
         if self.bonus == "batch":
-            return np.array([1 - answers.count(answer) for answer in answers]) / len(answers)
+            return np.array([(1 - answers.count(answer)) / len(answers) for answer in answers], dtype=np.float64)
         novelty: FloatArray = 1 / np.sqrt([max(counts[answer], 1) for answer in answers])
         return novelty - self.b0 if self.bonus == "ucb-con" else leave_one_out(novelty)
 

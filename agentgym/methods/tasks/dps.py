@@ -61,7 +61,7 @@ class DPS:
         candidates = distinct(shuffled(tasks, min(self.candidates * count, len(tasks)), step, seed))
         mixed = self.predictions([task.id for task in candidates])[:, _SOME].round(12)  # so that ties stay ties
         tickets = [derive_fraction(seed, step, task.id) for task in candidates]
-        order = np.lexsort((tickets, -mixed))
+        order = np.lexsort((np.array(tickets), -mixed))
         return repeated([candidates[index] for index in order], count)
 
     def predictions(self, ids: Sequence[str]) -> FloatArray:

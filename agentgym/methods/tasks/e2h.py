@@ -64,7 +64,7 @@ class E2H:
         level = np.arange(levels)
         total = levels * (levels + 1) / 2
         if self.schedule == "classic":
-            return (level == min(taken * levels // steps, levels - 1)).astype(np.float64)
+            return np.array(level == min(taken * levels // steps, levels - 1), dtype=np.float64)
         if self.schedule == "cosine":
             easy = (1 + math.cos(math.pi * taken / steps)) / 2
             return (easy * (levels - level) + (1 - easy) * (level + 1)) / total

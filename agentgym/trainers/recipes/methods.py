@@ -14,6 +14,7 @@ from agentgym.core.tree import Tree
 from agentgym.learner.settings import UpdateSettings
 from agentgym.methods import BUILT_IN
 from agentgym.models.local.cpu.process import import_torch
+from agentgym.plugins.catalogue import presets
 from agentgym.plugins.loading import Surroundings, load_plugin
 from agentgym.seams import Plugin, RecipeInfo, RunContext, Sampler, Seam, TaskSampler, TeacherNeeds
 from agentgym.trainers.credit import CreditAssignment
@@ -298,7 +299,7 @@ def _check_something_is_learnt(recipe: RecipeInfo) -> None:
     [policy_loss] = recipe.plugins["policy_loss"]
     [advantage] = recipe.plugins["advantage"]
     if not policy_loss.needs.teaches:
-        teaching = [plugin.name for plugin in _built_in("auxiliary") if plugin.needs.teaches]
+        teaching = [plugin.name for plugin in _with_presets("auxiliary") if plugin.needs.teaches]
         raise ConfigError(
             f'policy_loss="{policy_loss.name}" leaves nothing to learn from. '
             f"Add an auxiliary loss that teaches, such as {' or '.join(teaching[:2])}."
@@ -306,15 +307,20 @@ def _check_something_is_learnt(recipe: RecipeInfo) -> None:
     if not advantage.needs.teaches:
         raise ConfigError(f'advantage="{advantage.name}" leaves nothing to learn from. Add a loss that teaches.')
     if advantage.needs.groups and recipe.group_size == 1:
-        solitary = [plugin.name for plugin in _built_in("advantage") if not plugin.needs.groups]
+        solitary = [plugin.name for plugin in _with_presets("advantage") if not plugin.needs.groups]
         raise ConfigError(
             f"{advantage.name} compares a task's episodes, and each task has one, so every advantage would be 0. "
             f"Sample more, or use an advantage that needs no group, such as {' or '.join(solitary[:2])}."
         )
 
 
-def _built_in(seam: Seam) -> list[Plugin[Any]]:
-    return [load_plugin(seam, {"name": name}) for name in BUILT_IN[seam]]
+def _with_presets(seam: Seam) -> Iterator[Plugin[Any]]:
+    """The built-in plug-ins that have a preset of their own name and need no other plug-in, as examples to suggest."""
+    known = presets()
+    for name in BUILT_IN[seam]:
+        keys = known.get(name.replace("_", "-"), {}).keys()
+        if keys and keys.isdisjoint({"rewards", "stages", "models", "env", "task_sampler"}):
+            yield load_plugin(seam, {"name": name})
 
 
 def _check_streams(recipe: Recipe, methods: Methods) -> None:
