@@ -1,0 +1,1 @@
+"""`JudgePairs-v0`, in which the agent learns to judge."""
