@@ -37,6 +37,7 @@ nav:
       - roles.md
       - stored-episodes.md
       - context.md
+      - scaffolds.md
       - plugins.md
       - checkpoints.md
       - scaling.md

@@ -68,6 +68,7 @@ __all__ = [
     "RunContext",
     "Runner",
     "Sampler",
+    "Scaffold",
     "Share",
     "Snapshot",
     "StepResult",
@@ -97,6 +98,7 @@ Seam: TypeAlias = Literal[
     "task_sampler",
     "sampler",
     "context",
+    "scaffold",
     "rewards",
     "filters",
     "advantage",
@@ -146,6 +148,16 @@ class ContextManager(Protocol):
 
         A reply that is taken unchanged from `history.exchanges` keeps the tokens that were sampled. Every action is
         trained in the context that it was sampled in, whatever later contexts hold.
+        """
+
+
+class Scaffold(Protocol):
+    """The recipe's `rollout.scaffold`, which makes an agent out of the model by deciding what it is asked."""
+
+    async def __call__(self, attempt: "Attempt", /) -> StepResult:
+        """Choose the next action, take it with `attempt.step`, and return the result.
+
+        One scaffold serves every episode, so it must find all that it knows of this one in `attempt.turns`.
         """
 
 
@@ -273,7 +285,8 @@ class Needs:
     """Any seam. Called before the model loads. It raises `ConfigError` if the recipe's parts cannot work together."""
 
     observe: Callable[[Sequence[Tree]], None] | None = None
-    """Task samplers. Called with the trees of each training step."""
+    """Task samplers and scaffolds. Called with the trees of each training step, or of each round of an evaluation. A
+    scaffold that has this learns, so each task's samples are played one round after another."""
     check_tasks: Callable[[Sequence[Task]], None] | None = None
     """Task samplers. Called with the training tasks before the model loads, so that it can refuse them."""
 
@@ -556,8 +569,10 @@ class History(Protocol):
 
 
 class Attempt(Protocol):
-    """An episode in play, as a sampler's `take_turn` sees it."""
+    """An episode in play, as a scaffold or a sampler's `take_turn` sees it."""
 
+    prompt: Node | None
+    """The root, which holds the task. It is set before the first turn."""
     turns: list[Turn]
     """The turns so far."""
     drafts: list[Turn]
@@ -585,6 +600,17 @@ class Attempt(Protocol):
 
         That text is never trained on, and the episode counts as `guided`.
         """
+
+    async def ask(
+        self, messages: Sequence[Message], tools: Sequence[Schema] = (), max_tokens: int | None = None
+    ) -> Turn:
+        """Sample a reply in a conversation of its own. If there is no room for one, the episode ends.
+
+        Pass the turn to `step` to take it as an action, or add it to `turns` with `summary` set to keep it as notes.
+        """
+
+    def seed(self, label: Sequence[int | str] = ()) -> int:
+        """A seed for this episode, this turn and this label."""
 
     async def act_again(self, action: Node, kept: int) -> Turn:
         """Sample an action that begins with the first `kept` tokens of an earlier one. It needs `has_tokens`."""

@@ -135,6 +135,8 @@ class Turn:
     """Anything that JSON can hold, for methods to read. The environment gives it as `info["turn_notes"]`."""
     given: bool = field(default=False, metadata={"format": 3})
     """Whether the turn is only context for the turns after it. It is never trained on, and it earns nothing."""
+    sent: str | None = field(default=None, metadata={"format": 3})
+    """The text that the environment got in place of the action's own, if a scaffold took out what was meant for it."""
 
     @property
     def reward(self) -> float:

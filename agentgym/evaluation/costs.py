@@ -103,7 +103,7 @@ def _agents_counts(episodes: Sequence[EpisodeLine]) -> Counter[str]:
         if episode["input_tokens"] is None:
             counts["uncounted_episodes"] += episode["turns"] > 0
             continue
-        counts["calls"] += episode["turns"]
+        counts["calls"] += episode["turns"] + episode.get("drafts", 0)
         counts["input_tokens"] += episode["input_tokens"]
         counts["cached_tokens"] += episode.get("cached_tokens", 0)
         counts["output_tokens"] += episode["output_tokens"] or 0

@@ -29,6 +29,7 @@ from agentgym.findings.watching import EvaluationWatcher
 from agentgym.gym.registry import EnvSource
 from agentgym.models.served.endpoint import Endpoint, is_url
 from agentgym.rollout.collector import Collector
+from agentgym.rollout.scaffolds import refuse_scaffold_as_agent
 from agentgym.rollout.settings import RolloutSettings
 from agentgym.seams import Runner
 
@@ -79,7 +80,7 @@ def evaluate(
         prices: What a million tokens cost, by role, as in `{"policy": {"input": 2, "cached": 0.5, "output": 8}}`.
             The agent's role is "policy".
         progress: Whether to print progress and results.
-        **rollout: Keys of a recipe's `rollout` table, such as `max_turn_tokens` or `context`.
+        **rollout: Keys of a recipe's `rollout` table, such as `max_turn_tokens`, `context` or `scaffold`.
 
     Returns:
         A result for each environment, as in the `summary.json` that is written.
@@ -90,6 +91,7 @@ def evaluate(
     if not resume:
         check_unused(path)
     price_list = read_prices(prices or {})
+    refuse_scaffold_as_agent(agent)
     source = _stored_agent(agent, model)
     options = dict(env_options or {})
     suite = find_suite(env)
@@ -216,7 +218,10 @@ def _play(plan: Plan, loaded: LoadedAgent, ledger: Ledger, meter: Meter, seed: i
     tasks = [task for task in plan.tasks if not ledger.is_done(plan.name, task)]
     with console.status(Text(f"Playing {plan.name}")) as status:
         try:
-            loaded.run(collector.play_all(tasks, seed=seed))
+            if plan.learns:
+                loaded.run(collector.play_rounds(plan.tasks, plan.samples, seed, ledger.played(plan.name)))
+            else:
+                loaded.run(collector.play_all(tasks, seed=seed))
         finally:
             if len(ledger):  # otherwise the folder is given up
                 meter.record(plan.name)

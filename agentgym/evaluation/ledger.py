@@ -38,6 +38,7 @@ class EpisodeLine(TypedDict):
     dropped_fields: NotRequired[list[str]]
     seat: NotRequired[str]
     scores: NotRequired[dict[str, float]]
+    drafts: NotRequired[int]
 
 
 class _TaskKey(NamedTuple):
@@ -56,7 +57,7 @@ def _key_of(tree: Tree) -> _TaskKey:
 
 def episode_line(tree: Tree, episode: Episode) -> EpisodeLine:
     scored = episode.error is None
-    usage = episode.usage
+    usage = replace(episode, turns=(*episode.turns, *episode.drafts)).usage  # what was not played was still paid for
     line: EpisodeLine = {
         "format": FORMAT,
         "env": tree.env,
@@ -81,6 +82,8 @@ def episode_line(tree: Tree, episode: Episode) -> EpisodeLine:
         line["seat"] = episode.seat
     if episode.scores:
         line["scores"] = dict(episode.scores)
+    if episode.drafts:
+        line["drafts"] = len(episode.drafts)
     return line
 
 
@@ -121,6 +124,18 @@ class Ledger:
 
     def lines(self, name: str) -> list[EpisodeLine]:
         return [self._lines[key, sample] for key, sample in sorted(self._lines) if key.name == name]
+
+    def played(self, name: str) -> dict[tuple[str, int], Tree]:
+        """Each episode that is over as a tree by itself, by its task and its sample."""
+        if not self.lines(name):
+            return {}
+        waiting = read_trees(self._unfinished_file) if self._unfinished_file.exists() else []
+        return {
+            (tree.task, episode.subtree): replace(tree, episodes=(episode,))
+            for tree in [*waiting, *read_trees(self._folder.path)]
+            for episode in tree.scored
+            if name_of(tree) == name
+        }
 
     def record(self, alone: Tree, samples: int) -> None:
         """Write an episode that has ended, given as a tree by itself. The task's last one completes its tree."""

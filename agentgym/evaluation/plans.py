@@ -20,6 +20,7 @@ from agentgym.gym.registry import env_factory
 from agentgym.gym.wrappers import innermost
 from agentgym.rollout.contexts import check_context
 from agentgym.rollout.env_info import EnvInfo, look_over
+from agentgym.rollout.scaffolds import check_scaffold
 from agentgym.rollout.settings import RolloutSettings
 from agentgym.seams import Needs
 
@@ -50,6 +51,8 @@ class Plan:
     config: PlanConfig
     digests: Digests
     notes: dict[str, str]
+    learns: bool = False
+    """Whether the agent learns, so that a task's samples are rounds and are not independent."""
 
     @property
     def name(self) -> str:
@@ -75,6 +78,7 @@ def _plan(entry: Entry) -> Plan:
     samples = validate("samples", 1 if entry.samples is None else entry.samples, whole_number(1))
     settings = RolloutSettings.read({"temperature": float(samples > 1)} | entry.rollout)
     check_context(settings)
+    learns = check_scaffold(settings, samples)
     try:
         make_env = env_factory(entry.env, entry.options)
         env = make_env()
@@ -104,7 +108,9 @@ def _plan(entry: Entry) -> Plan:
         task_digest=digests["task_digest"],
     )
     env_info = replace(env_info, name=entry.name or env_info.name)
-    return Plan(make_env, env_info, tasks, samples, settings, config, digests, notes)
+    if settings.scaffold:
+        notes = notes | {"scaffold": settings.scaffold["name"]}
+    return Plan(make_env, env_info, tasks, samples, settings, config, digests, notes, learns)
 
 
 def _choose_tasks(tasks: Tasks, split: str, limit: int | None) -> list[str]:

@@ -12,6 +12,7 @@ from agentgym.evaluation.plans import Plan
 from agentgym.evaluation.statistics import pass_all_k, pass_at_k, rate_interval
 
 _OF_THE_WHOLE_MIX = ("name", "split", "data", "task_digest")
+_OF_A_ROUND = ("success_rate", "ci95", "reward")
 _FAILED_BY = {
     "turn_limit": "reaching rollout.max_turns",
     "token_limit": "reaching rollout.max_context_tokens, or the model's own limit",
@@ -96,6 +97,9 @@ class EvalResult(_PassRates):
     scores: NotRequired[dict[str, dict[str, float]]]
     """Only if the environment gives any: for each score, its `total` and its `mean` over the episodes. A game counts
     its wins, draws and losses here, and `Tau2-v0` the episodes that its user spoilt."""
+    learning_curve: NotRequired[list[dict[str, Any]]]
+    """Only for an agent that learns as it is evaluated: the `success_rate`, `ci95` and `reward` of each round. Its
+    samples are not independent, so the other rates are means over all the rounds, and k is only 1."""
     usage: NotRequired[dict[str, RoleUsage]]
     """Only if any tokens were counted: for "policy", which is the agent, and each other role, the totals of `calls`,
     `input_tokens`, `cached_tokens` and `output_tokens`, and their `cost` if the role has a price."""
@@ -113,6 +117,10 @@ def make_result(plan: Plan, episodes: Sequence[EpisodeLine]) -> EvalResult:
     for seat in sorted({episode["seat"] for episode in episodes if "seat" in episode}):
         at_seat = [episode for episode in episodes if episode.get("seat") == seat]
         result.setdefault("seats", {})[seat] = _of_some(plan, result["env"], at_seat)
+    if plan.learns:
+        rounds = ([each for each in episodes if each["sample"] == number] for number in range(plan.samples))
+        summaries = [_of_some(plan, result["env"], own) for own in rounds]
+        result["learning_curve"] = [{key: each[key] for key in _OF_A_ROUND} for each in summaries]
     if plan.notes:
         result["notes"] = plan.notes
     return result
@@ -130,8 +138,9 @@ def _summarise(plan: Plan, env: str, episodes: Sequence[EpisodeLine]) -> EvalRes
     counts = [(len(outcomes), sum(outcomes)) for outcomes in by_task.values()]
     rates = [won / played for played, won in counts]
     successes = sum(won for _, won in counts)
-    any_of_k, any_of_k_intervals = _for_each_k(pass_at_k, counts)
-    all_of_k, all_of_k_intervals = _for_each_k(pass_all_k, counts)
+    most_tries = 1 if plan.learns else plan.samples
+    any_of_k, any_of_k_intervals = _for_each_k(pass_at_k, counts, most_tries)
+    all_of_k, all_of_k_intervals = _for_each_k(pass_all_k, counts, most_tries)
     result: EvalResult = {
         "name": plan.name,
         "env": env,
@@ -173,13 +182,13 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 def _for_each_k(
-    estimate: Callable[[int, int, int], float], counts: Sequence[tuple[int, int]]
+    estimate: Callable[[int, int, int], float], counts: Sequence[tuple[int, int]], most_tries: int
 ) -> tuple[dict[str, float], dict[str, list[float]]]:
     """The mean estimate and its interval by k, from each task's counts of episodes played and won."""
     means = {}
     intervals = {}
     most_played = max((played for played, _ in counts), default=0)
-    for k in range(1, most_played + 1):
+    for k in range(1, min(most_played, most_tries) + 1):
         enough = [(played, won) for played, won in counts if played >= k]
         by_count = {count: estimate(*count, k) for count in set(enough)}
         values = [by_count[count] for count in enough]
@@ -202,6 +211,9 @@ def report(result: EvalResult, episodes: Sequence[EpisodeLine]) -> list[str]:
         any_of_k = rate_in_words(result["pass@k"][k], result["pass@k_ci95"][k])
         all_of_k = rate_in_words(result["pass^k"][k], result["pass^k_ci95"][k])
         lines.append(f"  pass@{k} {any_of_k}, pass^{k} {all_of_k}")
+    if curve := result.get("learning_curve"):
+        rates = ["no rate" if each["success_rate"] is None else f"{each['success_rate']:.0%}" for each in curve]
+        lines.append(f"  The agent learnt as it played. By round: {', '.join(rates)}")
     lines.append(f"  {_what_was_played(result)}")
     lines += [f"  {name[:1].upper()}{name[1:]}: {note}" for name, note in result.get("notes", {}).items()]
     lines += usage_lines(result.get("usage", {}))

@@ -32,6 +32,7 @@ _FIELDS: Mapping[Seam, Mapping[str, str | None]] = {
     "task_sampler": {"observe": "observe", "check_tasks": "check"},
     "sampler": {"forks": "forks", "group_size": "size", "check_env": "check"},
     "context": {},
+    "scaffold": {"observe": None},
     "rewards": {},
     "filters": {"rounds": "rounds", "drops_equal_groups": None},
     "advantage": {

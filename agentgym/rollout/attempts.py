@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from agentgym.agents.model_agent import ModelAgent
+from agentgym.agents.scripted import ScriptedAgent
 from agentgym.base.errors import ConfigError, InfrastructureError
 from agentgym.base.seeds import derive_seed
-from agentgym.core.messages import Action, ChatRequest, Message, observation_info, observation_text
-from agentgym.core.tree import Ending, Episode, Node, Turn
+from agentgym.core.messages import Action, ChatRequest, Message, Schema, observation_info, observation_text
+from agentgym.core.tree import Ending, Episode, Node, Turn, Usage
 from agentgym.gym.env import Env, opening
 from agentgym.gym.players.seating import Seating
 from agentgym.gym.snapshots import Snapshot, close_env
 from agentgym.gym.steps import StepResult, read_request, read_start, read_step
 from agentgym.gym.wrappers import innermost
+from agentgym.models.served.endpoint import ContextFull
 from agentgym.rollout.contexts import History
 from agentgym.rollout.requests import as_reply, cut_at_stop, history, new_messages, stopping_at
 from agentgym.rollout.task_setup import TaskSetup
@@ -60,7 +62,11 @@ class Attempt:
 
     @property
     def steps(self) -> int:
-        return sum(not turn.summary for turn in self.turns) if self._setup.manage_context else len(self.turns)
+        return sum(not turn.summary for turn in self.turns) if self._may_write_notes else len(self.turns)
+
+    @property
+    def _may_write_notes(self) -> bool:
+        return bool(self._setup.manage_context or self._setup.scaffold)
 
     @property
     def limit(self) -> int:
@@ -110,14 +116,32 @@ class Attempt:
         )
 
     async def act(self, label: Sequence[int | str] = ()) -> Turn:
-        return await self._timed(self._agent.act(self.context, self.env, self._seed(label), self.room))
+        return await self._timed(self._agent.act(self.context, self.env, self.seed(label), self.room))
 
     async def complete(self, beginning: str) -> Turn:
         agent = self._model_agent()
-        return await self._timed(agent.complete(self.context, beginning, self.env, self._seed(), self.room))
+        return await self._timed(agent.complete(self.context, beginning, self.env, self.seed(), self.room))
+
+    async def ask(
+        self, messages: Sequence[Message], tools: Sequence[Schema] = (), max_tokens: int | None = None
+    ) -> Turn:
+        if isinstance(self._agent, ScriptedAgent) and not self._agent.reads_context:
+            raise ConfigError(
+                "This scaffold writes prompts of its own, which the oracle and the random agent cannot read. "
+                "Name a model, or remove rollout.scaffold."
+            )
+        if self._setup.manage_context:
+            raise ConfigError("This scaffold writes its own prompts, so rollout.context has no effect. Remove it.")
+        prompt = self._agent.prompt(messages, tools)
+        room = min(self._max_tokens, max_tokens or self._max_tokens, self.limit - prompt.length)
+        if room < 1:
+            raise ContextFull("The prompt is longer than rollout.max_context_tokens.")
+        offering = Env()
+        offering.tools = tools
+        return await self._timed(self._agent.act(prompt, offering, self.seed(), room))
 
     async def act_again(self, action: Node, kept: int) -> Turn:
-        return await self._timed(self._model_agent().resume(action, kept, self.env, self._seed(), self.room))
+        return await self._timed(self._model_agent().resume(action, kept, self.env, self.seed(), self.room))
 
     def write(self, action: Action, *, given: bool = False) -> Turn:
         message = Message.from_action(action)
@@ -125,6 +149,8 @@ class Attempt:
             node = self._model_agent().chat.written(self.context, message, self.env.tools)
         else:
             node = Node(self.context, "action", (message,), message.text, stop_reason="stop")
+            if self._agent.remote:  # so that the episode's other tokens are still counted
+                node = replace(node, reported_usage=Usage(0, 0))
         return Turn(node, seat=self._seat, given=given)
 
     def splice(self, context: Node, reasoning: Node | None, call: Node) -> Node:
@@ -138,7 +164,7 @@ class Attempt:
     async def step(self, turn: Turn) -> StepResult:
         began = time.perf_counter()
         self.turns.append(turn)  # kept even if the step never returns
-        result = await self._send(turn.action)
+        result = await self._send(turn)
         self._rewritten = None
         observation = self._observe_next_seat(result) if self._change_seat() else self._observe(turn.action, result)
         seconds = time.perf_counter() - began
@@ -150,7 +176,8 @@ class Attempt:
             seconds,
             seat=turn.seat,
             unseen=result.unseen,
-            notes=result.notes,
+            notes={**turn.notes, **result.notes},
+            sent=turn.sent,
             given=turn.given,
         )
         return result
@@ -169,7 +196,7 @@ class Attempt:
 
     async def _take_summary_turn(self, request: Node, max_tokens: int) -> Turn:
         without_tools = Env()
-        turn = await self._timed(self._agent.act(request, without_tools, self._seed(), max_tokens))
+        turn = await self._timed(self._agent.act(request, without_tools, self.seed(), max_tokens))
         self.turns.append(replace(turn, summary=True))
         return turn
 
@@ -235,7 +262,7 @@ class Attempt:
             raise ConfigError('This sampler needs a model\'s tokens, and the agent gives text. Use sampler="chain".')
         return self._agent
 
-    def _seed(self, label: Sequence[int | str] = ()) -> int:
+    def seed(self, label: Sequence[int | str] = ()) -> int:
         return derive_seed(self._setup.seed, self._branch, len(self.turns), *label)
 
     async def _timed(self, acting: Awaitable[Node]) -> Turn:
@@ -263,6 +290,8 @@ class Attempt:
         adds_text = bool(self._guidance or self._preface)
         if adds_text and (setup.manage_context or len(setup.learners) > 1):
             raise ConfigError('Guidance cannot be used in self-play or with rollout.context. Use sampler="chain".')
+        if setup.scaffold and (self._guidance or request is not None or len(setup.learners) > 1):
+            raise ConfigError("A scaffold cannot be used with guidance, a program or self-play. Remove one of them.")
         if request is None:
             guided = replace(first, content=f"{first.content}\n\n{self._guidance}")
             prompt = self._opening(guided if self._guidance else first)
@@ -285,7 +314,7 @@ class Attempt:
                 continue
             if self._requested is not None and history(self._requested) != history(turn.action.parent):
                 return False
-            result = await self._send(turn.action)
+            result = await self._send(turn)
             assert turn.observation is not None
             if result.request is None:
                 recorded = turn.observation.messages
@@ -325,8 +354,10 @@ class Attempt:
             self._requested = recorded or self._agent.observe(self.turns[request.after].action, request.messages)
         return self._requested
 
-    async def _send(self, action: Node) -> StepResult:
-        message = action.messages[0] if self._requested is None else as_reply(action)
+    async def _send(self, turn: Turn) -> StepResult:
+        message = turn.action.messages[0] if self._requested is None else as_reply(turn.action)
+        if turn.sent is not None:
+            message = replace(message, content=turn.sent)
         whole = message.tool_calls or self.env.reads_reasoning
         return read_step(await self.env.astep(message if whole else message.content))
 

@@ -14,6 +14,7 @@ from agentgym.plugins.loading import load_plugin
 from agentgym.rollout.collector import Collector
 from agentgym.rollout.contexts import check_context
 from agentgym.rollout.env_info import inspect_env
+from agentgym.rollout.scaffolds import check_scaffold, refuse_scaffold_as_agent
 from agentgym.rollout.settings import RolloutSettings
 
 
@@ -41,14 +42,17 @@ def collect(
         seed: Fixes the environments' resets and the agent's draws.
         env_options: Keywords for the environment.
         models: The models that the environment asks for by role, as in a recipe's `models`.
-        **rollout: Keys of a recipe's `rollout` table, such as `temperature`, `max_turns` or `context`.
+        **rollout: Keys of a recipe's `rollout` table, such as `temperature`, `context` or `scaffold`.
     """
+    refuse_scaffold_as_agent(agent)
     settings = RolloutSettings.read(rollout)
     table = {"name": sampler} if isinstance(sampler, str) else sampler or {"samples": 1}
     chosen = load_plugin("sampler", {"name": "chain", **table})
     roles = Roles(models or {})
     with roles.in_use():
         check_context(settings)
+        rounds = chosen.options["samples"] if chosen.name == "chain" else None
+        learns = check_scaffold(settings, rounds)
         make_env = env_factory(env, dict(env_options or {}))
         info = inspect_env(make_env, chosen.needs)
         ids = _task_ids(info.tasks, tasks)
@@ -58,7 +62,8 @@ def collect(
         roles.load()
         player = loaded.make(settings.temperature, settings.stop, settings.max_context_tokens)
         collector = Collector(make_env, player, chosen.call, settings, info)
-        trees: list[Tree] = loaded.run(collector.collect(ids, seed=seed))
+        playing = collector.play_rounds(ids, rounds, seed) if learns and rounds else collector.collect(ids, seed=seed)
+        trees: list[Tree] = loaded.run(playing)
     return trees
 
 

@@ -1,8 +1,11 @@
 """Collects a tree for each task, with every episode moving at its own pace."""
 
 import asyncio
+import copy
+import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from agentgym.agents.agent import Agent
 from agentgym.agents.model_agent import ModelAgent
@@ -17,10 +20,11 @@ from agentgym.rollout.assigned import env_for
 from agentgym.rollout.contexts import load_context
 from agentgym.rollout.env_info import EnvInfo
 from agentgym.rollout.runner import TaskRunner
+from agentgym.rollout.scaffolds import load_scaffold
 from agentgym.rollout.seats import episodes_by_seat
 from agentgym.rollout.settings import RolloutSettings
 from agentgym.rollout.task_setup import TaskSetup
-from agentgym.seams import Sampler
+from agentgym.seams import Runner, Sampler
 
 
 class Collector:
@@ -43,6 +47,7 @@ class Collector:
         self._sampler = sampler
         self._settings = settings
         self._manage_context = load_context(settings)
+        self._scaffold = load_scaffold(settings)
         self._env = env or EnvInfo()
         if self._env.shows_images and isinstance(agent, ModelAgent):
             agent.chat.check_sees_images()
@@ -100,6 +105,32 @@ class Collector:
 
         await gather([work() for _ in range(min(len(tasks), self._trees_at_once))])
 
+    async def play_rounds(
+        self, tasks: Sequence[str], rounds: int, seed: int, done: Mapping[tuple[str, int], Tree] | None = None
+    ) -> list[Tree]:
+        """Play every task once in each round, in place of the sampler, and let the scaffold learn after each.
+
+        It learns only between rounds, so the result does not depend on which episode ends first.
+
+        Args:
+            done: Trees of one episode that need not be played again, by their task and their round.
+        """
+        assert self._scaffold is not None
+        assert self._scaffold.needs.observe is not None
+        done = done or {}
+        by_round = []
+        for number in range(rounds):
+            once = copy.copy(self)
+            once._sampler = functools.partial(_play_sample, number)
+            fresh = iter(await once.collect([task for task in tasks if (task, number) not in done], seed=seed))
+            trees = [done.get((task, number)) or next(fresh) for task in tasks]
+            self._scaffold.needs.observe(trees)
+            by_round.append(trees)
+        return [
+            replace(own[0], episodes=tuple(episode for tree in own for episode in tree.episodes))
+            for own in zip(*by_round, strict=True)
+        ]
+
     async def play(self, task: str, seed: int, step: int, slots: asyncio.Semaphore) -> Tree:
         """One tree, from the task's own seed. Each episode in play takes a slot."""
         return await self._play_here(self._make_env, self._env, task, seed, step, slots)
@@ -132,6 +163,7 @@ class Collector:
         setup = TaskSetup(new_env, self._agent, self._settings, task, seed, self._manage_context, step, guidance)
         if info.tasks.has(task):
             setup.fields = info.tasks.by_id(task)
+        setup.scaffold = self._scaffold.call if self._scaffold else None
 
         def tree_of(played: Sequence[Episode]) -> Tree:
             return Tree(env, task, tuple(episodes_by_seat(played, setup.learners)), step, seed)
@@ -141,3 +173,7 @@ class Collector:
                 self._on_episode(tree_of([episode]))
 
         return tree_of(await self._sampler(TaskRunner(setup, slots, report)))
+
+
+async def _play_sample(number: int, runner: Runner) -> list[Episode]:
+    return [await runner.run(str(number), subtree=number)]

@@ -39,6 +39,8 @@ def converse(
     settings = RolloutSettings.read({"temperature": 0.0, **rollout})
     if settings.context:
         raise ConfigError("chat shows the model its whole episode, so rollout.context would have no effect. Remove it.")
+    if settings.scaffold:
+        raise ConfigError("chat talks to the model itself, so rollout.scaffold would have no effect. Remove it.")
     make_env = env_factory(env, dict(env_options))
     with contextlib.closing(make_env()) as first:  # so that a mistake shows before the model loads
         _, info = first.reset(seed=seed, options={"task": task})

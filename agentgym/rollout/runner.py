@@ -61,6 +61,9 @@ class TaskRunner:
     ) -> Episode:
         if not isinstance(start, Snapshot | None):
             raise ConfigError(f"start must be a Snapshot, and is {start!r:.60}. Write `await snapshot.keep()`.")
+        if take_turn and self._setup.scaffold:
+            raise ConfigError('This sampler takes its own turns, and so does rollout.scaffold. Use sampler="chain".')
+        take_turn = take_turn or self._setup.scaffold
         async with self._slots:
             for retries in range(self._settings.retries + 1):
                 attempt = Attempt(self._setup, branch, subtree, guidance, preface)

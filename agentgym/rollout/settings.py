@@ -30,6 +30,9 @@ class RolloutSettings(Settings):
     context: dict[str, Any] | None = None
     """What the agent sees of a long episode: "window", "mask", "summary" or your own plug-in, as a name or as a table
     with a `name` and options. By default it sees everything, and the episode ends when the context is full."""
+    scaffold: dict[str, Any] | None = None
+    """What makes an agent out of the model: "jitrl", "step_hrl" or your own plug-in, as a name or as a table with a
+    `name` and options. By default the model is shown the conversation, and its reply is the action."""
     episode_timeout: PositiveFloat = 1800.0
     """Seconds for an episode's turns, including the time spent waiting for the model. The timeout never interrupts a
     `ToolEnv`'s grading. Reset has its own timeout of the same length, and exceeding it is an error."""
@@ -40,19 +43,23 @@ class RolloutSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_context(cls, given: Any) -> Any:
-        """The context may be a bare name, and its options may be dotted keys."""
+    def _read_plugins(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        table = {key: value for key, value in given.items() if not key.startswith("context.")}
-        dotted = {key.removeprefix("context."): value for key, value in given.items() if key not in table}
-        context = table.get("context") or {}
-        context = {"name": context} if isinstance(context, str) else context
-        if isinstance(context, Mapping):
-            context = {**context, **dotted} or None
-            if context and not isinstance(context.get("name"), str):
-                raise ConfigError('the context has options and no name. Set rollout.context.name, such as to "window".')
-        return table | {"context": context}
+        return _with_table(_with_table(given, "context", "window"), "scaffold", "jitrl")
+
+
+def _with_table(given: Mapping[str, Any], seam: str, example: str) -> dict[str, Any]:
+    """A plug-in may be a bare name, and its options may be dotted keys."""
+    table = {key: value for key, value in given.items() if not key.startswith(f"{seam}.")}
+    dotted = {key.removeprefix(f"{seam}."): value for key, value in given.items() if key not in table}
+    plugin = table.get(seam) or {}
+    plugin = {"name": plugin} if isinstance(plugin, str) else plugin
+    if isinstance(plugin, Mapping):
+        plugin = {**plugin, **dotted} or None
+        if plugin and not isinstance(plugin.get("name"), str):
+            raise ConfigError(f'the {seam} has options and no name. Set rollout.{seam}.name, such as to "{example}".')
+    return table | {seam: plugin}
 
 
 class WorkerSettings(Settings):

@@ -14,7 +14,7 @@ from agentgym.gym.env import Env
 from agentgym.gym.players.seating import POLICY, Seating
 from agentgym.rollout.requests import stopping_at
 from agentgym.rollout.settings import RolloutSettings
-from agentgym.seams import ContextManager
+from agentgym.seams import ContextManager, Scaffold
 
 
 @dataclass
@@ -28,6 +28,7 @@ class TaskSetup:
     step: int = 0
     guidance: str = ""
     """What every episode is told beside the task."""
+    scaffold: Scaffold | None = None
     fields: Task | None = None
     """The task itself, which is known at the latest once an environment has been reset."""
     user: str | None = None

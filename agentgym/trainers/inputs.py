@@ -14,6 +14,7 @@ from agentgym.gym.factory import EnvFactory
 from agentgym.gym.registry import env_factory
 from agentgym.rollout.contexts import check_context
 from agentgym.rollout.env_info import EnvInfo, inspect_env
+from agentgym.rollout.scaffolds import check_scaffold
 from agentgym.trainers.recipes.methods import check_plugins
 from agentgym.trainers.recipes.recipe import Recipe
 from agentgym.trainers.recipes.stages import Stage, Stages
@@ -84,6 +85,7 @@ def _read(stage: Stage, make_env: EnvFactory | None) -> Inputs:
     env = inspect_env(make_env, methods.sampler.needs if recipe.plays else None) if make_env else None
     stored = None
     check_context(recipe.rollout)
+    check_scaffold(recipe.rollout)
     if env and recipe.plays:
         if not env.tasks.split("train"):
             raise ConfigError(f"Every task of {env.name} is held out. Set env.heldout to a share, such as 0.1.")

@@ -129,6 +129,10 @@ class _Rerun:
     ) -> "_Rerun":
         settings = RolloutSettings.read({**stored.rollout, "temperature": 1.0, **rollout})
         check_context(settings)
+        if settings.scaffold:
+            raise ConfigError(
+                "blame cannot play on under a scaffold. Use the model alone, with rollout.scaffold=false."
+            )
         make_env = stored.factory(env, options)
         return cls(make_env, inspect_env(make_env, Needs(forks=True)), settings)
 

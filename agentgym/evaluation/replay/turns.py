@@ -50,7 +50,7 @@ class Replay:
         if number == 0 and _texts(attempt.prompt)[-1:] != _texts(self.stored.prompt)[-1:]:
             raise self.another_course("it began with another observation")
         action = self._written(stored.action, attempt.context, attempt.env.tools)
-        result: StepResult = await attempt.step(Turn(action, seat=stored.seat))
+        result: StepResult = await attempt.step(Turn(action, sent=stored.sent, seat=stored.seat))
         is_checked = self.checks_last_observation or stored is not self.moves[-1]
         if is_checked and stored.observation and _texts(attempt.turns[-1].observation) != _texts(stored.observation):
             raise self.another_course(f"its turn {number + 1} drew another observation")

@@ -32,6 +32,7 @@ BUILT_IN = Path(__file__).parent
 _NAMED_TABLES = ("engine", "task_sampler", "sampler", "advantage", "policy_loss")
 _MAIN_KEYS = {"model": "name", "env": "id", "updater": "name"} | dict.fromkeys(_NAMED_TABLES, "name")
 _PLUGIN_LISTS: tuple[Seam, ...] = ("rewards", "filters", "auxiliary", "corrections")
+_ROLLOUT_PLUGINS: tuple[Seam, ...] = ("context", "scaffold")
 _PATH_KEYS = ("id", "name", "chat_template", "base", "guide", *FILE_OPTIONS)
 _MODEL_OPTIONS = ("model", "teacher", "judge")  # of plug-ins
 # What makes up a method. A preset replaces these wherever an earlier recipe set them.
@@ -182,8 +183,9 @@ def _tables(values: Mapping[str, Any]) -> Table:
             value = {**value, "data": [os.fspath(each) if isinstance(each, os.PathLike) else each for each in data]}
         if section == "models" and isinstance(value, Mapping):
             value = {role: as_table(source) for role, source in value.items()}
-        if section == "rollout" and isinstance(value, Mapping) and isinstance(value.get("context"), str):
-            value = {**value, "context": {"name": value["context"]}}
+        if section == "rollout" and isinstance(value, Mapping):
+            named = [seam for seam in _ROLLOUT_PLUGINS if isinstance(value.get(seam), str)]
+            value = {**value, **{seam: {"name": value[seam]} for seam in named}}
         if section == "stages":
             value = _stage_tables(value)
         table = _update(table, {section: value})
@@ -237,18 +239,19 @@ def _merge(base: Table, changes: Table) -> Table:
             kept[section] = {
                 label: entry for label, entry in old.items() if not _replaced(label, entry, new.get(label))
             }
-    if _context_name(changes) not in (None, _context_name(kept)) and _context_name(kept):
-        kept["rollout"] = {key: value for key, value in kept["rollout"].items() if key != "context"}
+    for seam in _ROLLOUT_PLUGINS:
+        if (earlier := _rollout_plugin(kept, seam)) and _rollout_plugin(changes, seam) not in (None, earlier):
+            kept["rollout"] = {key: value for key, value in kept["rollout"].items() if key != seam}
     if isinstance(kept.get("models"), dict) and isinstance(new := changes.get("models"), dict):
         kept["models"] = {role: old for role, old in kept["models"].items() if not _moved(old, new.get(role, {}))}
     return _update(kept, changes)
 
 
-def _context_name(table: Table) -> Any:
-    match table:
-        case {"rollout": {"context": {"name": name}}}:
-            return name
-    return None
+def _rollout_plugin(table: Table, seam: Seam) -> Any:
+    """The name that a table gives for the context or the scaffold."""
+    rollout = table.get("rollout")
+    plugin = rollout.get(seam) if isinstance(rollout, dict) else None
+    return plugin.get("name") if isinstance(plugin, dict) else None
 
 
 def _moved(old: Table, new: Table) -> bool:

@@ -1,0 +1,22 @@
+"""For the rewards that judge how an episode reasoned, which a plain transcript leaves out."""
+
+from agentgym.seams import Episode, quoted, quoted_messages
+
+
+def task_text(episode: Episode) -> str:
+    """The messages that the episode began with, quoted."""
+    return quoted_messages("start", episode.prompt.messages if episode.prompt else ())
+
+
+def worked_text(episode: Episode) -> str:
+    """The episode's reasoning, replies and observations, quoted. The last observation may be the grader's, and goes."""
+    moves = [turn for turn in episode.turns if not turn.summary]
+    parts = []
+    for turn in moves:
+        [reply] = turn.action.messages
+        if reply.reasoning:
+            parts.append(quoted("reasoning", reply.reasoning))
+        parts.append(quoted("assistant", reply.text))
+        if turn.observation and turn is not moves[-1]:
+            parts.append(quoted_messages("observation", turn.observation.messages))
+    return "\n".join(parts)
