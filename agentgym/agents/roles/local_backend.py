@@ -50,12 +50,14 @@ class LocalBackend(Backend):
         self.local = local
         self._sampler = sampler or local.policy
         self._waiting: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._is_alone = False
 
     def sample_alone(self) -> None:
         """Take one request at a time from now on, so that a reply does not depend on what else is asked."""
         policy = LocalPolicy(self.local.model, self.local.chat.template.decode, solo=True)
         self.local = replace(self.local, policy=policy)
         self._sampler = policy
+        self._is_alone = True
 
     def agent(self, temperature: float) -> Agent:
         return ModelAgent(self.local.chat, self._sampler, self.local.model.context_length, temperature)
@@ -114,7 +116,11 @@ class LocalBackend(Backend):
             job = self._waiting.get()
             if job.future.set_running_or_notify_cancel():
                 alike[job.output, job.temperature].append(job)
-        for (output, temperature), jobs in alike.items():
+        together = list(alike.values())
+        # Which requests wait together depends on timing, and a shared pass rounds differently.
+        for jobs in [[job] for group in together for job in group] if self._is_alone else together:
+            output = jobs[0].output
+            temperature = jobs[0].temperature
             try:
                 found = self._compute([row for job in jobs for row in job.rows], output, temperature)
             except Exception as error:
