@@ -78,6 +78,12 @@ def test_cm2_credits_a_step_only_for_the_items_that_were_open_at_it():
     assert [each[0] for each in advantages(methods(advantage="cm2"), group)] == pytest.approx([0.4, -0.2, -0.2, 0])
 
 
+def test_cm2_by_step_refuses_groups_too_small_for_any_item_to_count():
+    methods(advantage="cm2", sampler={"samples": 4})
+    with pytest.raises(ConfigError, match="every advantage would be 0"):
+        methods(advantage={"name": "cm2", "level": "step"}, sampler={"samples": 4})
+
+
 def test_cm2_refuses_an_environment_without_checklists():
     with pytest.raises(ConfigError, match="Checklist-v0"):
         advantages(methods(advantage="cm2"), tree([steps([1]), steps([0])]))

@@ -110,6 +110,12 @@ def test_search_p1_pays_for_a_short_path_and_for_a_near_miss():
     assert between("reference_steps", requests[0]) == "Look up Haden.\nLook up Babek."
 
 
+@pytest.mark.parametrize("counts", [{"done": 3, "covered": 0}, {"done": 0, "covered": 3}])
+def test_search_p1_pays_nothing_more_when_the_judge_counts_a_step_twice(counts):
+    models = {"judge": lambda messages, tools: verdict(plan=1, **counts)}
+    assert rewards(credited("search-p1", [REPEATS], models=models)) == [0.3 * 2 / 3 + 0.7]
+
+
 def test_search_p1_takes_the_agents_own_plan_if_that_scores_higher_and_shows_the_judge_its_thoughts():
     def judge(messages, tools):
         assert (between("reference_steps", messages), between("thoughts_1", messages)) == ("a\nb\nc\nd", "My plan")

@@ -146,6 +146,14 @@ def test_prorag_charges_a_malformed_turn():
     assert_allclose(found.advantages, [-0.5, 0.5])
 
 
+def test_prorag_charges_a_last_turn_that_ran_out_of_tokens():
+    episode = said("ab", scores=[0.5, 0.5])
+    first, last = episode.turns
+    cut = replace(last, action=replace(last.action, stop_reason="length"), observation=None)
+    [found] = credited([replace(episode, turns=(first, cut))], advantage={"name": "prorag", "score": "given"})
+    assert_allclose(found.advantages, [0.5, -0.5])
+
+
 def test_rlanything_gives_a_lone_turn_nothing_and_skips_a_group_that_is_all_right():
     found = credited([said("ab", success=True), said("c")], preset="rlanything")
     assert [each.advantages for each in found] == [(1, 0), (-1,)]
@@ -189,6 +197,17 @@ def test_faithrl_prefers_abstaining_to_guessing_and_discounts_an_unsupported_suc
     assert_allclose(wrong.advantages, z[2] * np.array([1, 0.75, 1]), rtol=1e-5)
 
 
+@pytest.mark.parametrize("reply", ["I don\N{RIGHT SINGLE QUOTATION MARK}t know", "I do not know!"])
+def test_faithrl_takes_an_abstention_whatever_its_punctuation(reply):
+    abstains, wrong = credited([said([reply]), said(["7"])], preset="faithrl")
+    assert abstains.advantages[0] > 0 > wrong.advantages[0]
+
+
+@pytest.mark.parametrize("preset", ["clip-delta", "ppr", "prorag", "rlanything", "prof", "vppo", "sotopia-rl"])
+def test_a_group_in_which_no_episode_has_a_turn_is_no_error(preset):
+    assert [each.error for each in credited([said([]), said([])], preset=preset)] == [None, None]
+
+
 def test_sotopia_scales_each_dimension_and_averages_them():
     def judge(messages, tools):
         return json.dumps({"score": 6, "turns": [3, 1] if "Consider progress" in messages[1].content else [0, 3]})
@@ -205,6 +224,7 @@ def test_sotopia_scales_each_dimension_and_averages_them():
     [
         *(({"advantage": name}, "rewards.turn_judge") for name in ("prorag", "prof", "vppo", "faithrl")),
         ({"preset": "ppr", "rewards.turn_judge.weight": 1}, "weight at 0"),
+        ({"preset": "prof", "models.judge": finds_blunders, "sampler.samples": 4}, "lower advantage.keep"),
         ({"advantage": "rlanything"}, "rewards.turn_votes"),
         ({"preset": "faithrl", "advantage.right_rate": 0}, "right_rate"),
     ],

@@ -6,12 +6,24 @@ from typing import Any, Literal, TypeAlias
 from pydantic import PositiveInt
 
 from agentgym.methods.baselines import centre
-from agentgym.seams import ConfigError, Episode, Needs, Tree, Turn, with_needs
+from agentgym.seams import ConfigError, Episode, Needs, RecipeInfo, Tree, Turn, with_needs
 
 _Item: TypeAlias = tuple[int, str]  # the number of a user's message, and an item of its checklist
 
 
-@with_needs(Needs(groups=True, by_turn=True))
+def _check_recipe(recipe: RecipeInfo) -> None:
+    [advantage] = recipe.plugins["advantage"]
+    if advantage.options.get("level") != "step" or recipe.group_size is None:
+        return
+    least = advantage.options["min_episodes"]
+    if recipe.group_size < least:
+        raise ConfigError(
+            f"CM2 counts an item only if it was open in {least} episodes, and a group has {recipe.group_size}, so "
+            "every advantage would be 0. Raise sampler.samples, or lower advantage.min_episodes."
+        )
+
+
+@with_needs(Needs(groups=True, by_turn=True, check_recipe=_check_recipe))
 def cm2(
     trees: Sequence[Tree], *, level: Literal["episode", "step"] = "episode", min_episodes: PositiveInt = 5
 ) -> list[Any]:

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -39,7 +40,8 @@ class FaithRL:
         wrong_rate: The share that it gets wrong without abstaining.
         alpha: The factor on a turn whose support disagrees with the advantage.
         threshold: A turn with at least this score is supported.
-        abstentions: The final answers that abstain. The environment's prompt should offer one.
+        abstentions: The final answers that abstain, whatever their case and punctuation. The environment's prompt
+            should offer one.
         eps: Added to the standard deviation.
     """
 
@@ -65,7 +67,8 @@ class FaithRL:
     def _reward(self, episode: Episode) -> float:
         if episode.success:
             return self.wrong_rate
-        abstains = final_answer(episode) in [phrase.casefold().removesuffix(".") for phrase in self.abstentions]
+        answer = final_answer(episode)
+        abstains = answer is not None and _words(answer) in map(_words, self.abstentions)
         return 0.0 if abstains else -self.right_rate
 
     def _by_turn(self, episode: Episode, advantage: float) -> FloatArray:
@@ -73,3 +76,7 @@ class FaithRL:
         factors = np.where(supported == (advantage > 0), 1.0, self.alpha)
         factors[-1:] = 1
         return advantage * on_turns(episode, factors, others=1.0)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())

@@ -1,21 +1,20 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from agentgym.methods.baselines import normalise
 from agentgym.methods.turn_scores import JUDGED, check_judged, move_scores, moves
-from agentgym.seams import Episode, Needs, Tree, derive_seed
+from agentgym.seams import ConfigError, Episode, Needs, RecipeInfo, Tree, derive_seed
 
 
 @dataclass(frozen=True)
 class PROF:
     """PROF trains only on the episodes whose turn scores agree with their outcome.
 
-        rank = mean(s) - penalty, if the episode has one turn or more than `many_turns`
+        rank = mean(s), less `penalty` if the episode has one turn or more than `many_turns`
         A = z(R), over the kept episodes
 
     s is a turn's score. It keeps the successes of the highest rank and the failures of the lowest, as near half of each
@@ -47,7 +46,7 @@ class PROF:
 
     @property
     def needs(self) -> Needs:
-        return Needs(groups=True, check_recipe=partial(check_judged, self.score))
+        return Needs(groups=True, check_recipe=self._check_recipe)
 
     def __call__(self, trees: Sequence[Tree]) -> list[list[float | None]]:
         return [self._of_group(tree) for tree in trees]
@@ -67,3 +66,11 @@ class PROF:
         scores = move_scores(episode, self.score)
         has_odd_length = not 1 < len(scores) <= self.many_turns
         return float(scores.mean()) - self.penalty * has_odd_length
+
+    def _check_recipe(self, recipe: RecipeInfo) -> None:
+        check_judged(self.score, recipe)
+        if recipe.group_size is not None and recipe.group_size <= self.keep:
+            raise ConfigError(
+                f"PROF keeps {self.keep} episodes of a group, and a group has only {recipe.group_size}, so the judge "
+                "would change nothing. Raise sampler.samples, or lower advantage.keep."
+            )

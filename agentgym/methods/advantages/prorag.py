@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat
 
 from agentgym.methods.baselines import is_flat, normalise
 from agentgym.methods.turn_scores import JUDGED, check_judged, move_scores, moves, on_turns, sampled_tokens
-from agentgym.seams import Episode, FloatArray, Needs, Tree
+from agentgym.seams import Episode, FloatArray, Needs, Tree, Turn
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ class ProRAG:
 
     Checked against: vectors from the authors' code.
 
-    Where we differ: a turn is well formed if the environment could carry it out as written. The preset takes a reward
-    model as `models.judge`. The preset `reward-model` can train one, but their search for pairs of steps is not here.
+    Where we differ: a turn is well formed unless it ran out of tokens, or the environment answered that it could not
+    carry it out. So a last turn that gets no answer is not checked for its tags. The preset takes a reward model as
+    `models.judge`. The preset `reward-model` can train one, but their search for pairs of steps is not here.
 
     Args:
         score: The name of the turn score.
@@ -64,5 +65,9 @@ class ProRAG:
         ]
 
     def _scores(self, episode: Episode) -> FloatArray:
-        forms = [self.malformed if turn.malformed else self.well_formed for turn in moves(episode)]
+        forms = [self.well_formed if _is_well_formed(turn) else self.malformed for turn in moves(episode)]
         return move_scores(episode, self.score) + np.array(forms, dtype=np.float64)
+
+
+def _is_well_formed(turn: Turn) -> bool:
+    return not turn.malformed and turn.action.stop_reason != "length"

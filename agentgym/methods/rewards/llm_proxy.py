@@ -2,7 +2,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agentgym.methods.judging import ask, transcript
+from pydantic import PositiveInt
+
+from agentgym.methods.judging import ask
+from agentgym.methods.rewards.reasoning import played_text
 from agentgym.methods.rewards.unpaid import unpaid
 from agentgym.seams import ModelOption, RunContext, Tree, gather, quoted
 
@@ -31,6 +34,7 @@ class LLMProxy:
         question: What the judge is asked about each episode.
         weight: The reward for a yes. With 0 the verdict is only kept in the episode's `scores`.
         keep_rewards: Whether the environment's rewards still count. Otherwise they move to `scores`.
+        max_tokens: The most tokens in the judge's reply.
     """
 
     judge: ModelOption = "judge"
@@ -40,15 +44,19 @@ class LLMProxy:
     question: str = "Did the assistant do what was wanted?"
     weight: float = 10.0
     keep_rewards: bool = False
+    max_tokens: PositiveInt = 1024
 
     async def __call__(self, tree: Tree, run: RunContext) -> Tree:
-        shown = [transcript(episode) if episode.turns else None for episode in tree.episodes]
+        shown = [played_text(episode) for episode in tree.episodes]
         distinct = [text for text in dict.fromkeys(shown) if text is not None]
-        verdicts = await gather([ask(self.judge, self._request(text), _read_verdict) for text in distinct])
+        verdicts = await gather([self._verdict(text) for text in distinct])
         by_text = {None: 0.0, **dict(zip(distinct, verdicts, strict=True))}
         if self.weight and not self.keep_rewards:
             tree = unpaid(tree)
         return tree.with_rewards("llm_proxy", [by_text[text] for text in shown], self.weight)
+
+    async def _verdict(self, episode: str) -> float:
+        return await ask(self.judge, self._request(episode), _read_verdict, max_tokens=self.max_tokens)
 
     def _request(self, episode: str) -> str:
         parts = [self.description] if self.description else []

@@ -35,7 +35,7 @@ class PAR:
 
     Provenance: the authors' code.
 
-    Checked against: the authors' code.
+    Checked against: vectors from the authors' code.
 
     Where we differ: they score the references before training. The temperature of 1 at which we sample them is ours,
     and so is `max_tokens`.

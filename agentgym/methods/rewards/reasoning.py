@@ -1,11 +1,18 @@
-"""For the rewards that judge how an episode reasoned, which a plain transcript leaves out."""
+"""What the rewards that judge a whole episode show their judge."""
 
+from agentgym.methods.judging import transcript
 from agentgym.seams import Episode, quoted, quoted_messages
 
 
 def task_text(episode: Episode) -> str:
     """The messages that the episode began with, quoted."""
     return quoted_messages("start", episode.prompt.messages if episode.prompt else ())
+
+
+def played_text(episode: Episode) -> str | None:
+    """The prompt and the turns that the environment saw, quoted, or None if there was no such turn."""
+    moves = [turn for turn in episode.turns if not turn.summary]
+    return transcript(episode, moves) if moves else None
 
 
 def worked_text(episode: Episode) -> str:

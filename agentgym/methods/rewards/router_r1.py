@@ -27,7 +27,7 @@ class RouterR1:
 
     Provenance: the authors' code.
 
-    Checked against: the authors' code.
+    Checked against: vectors from the authors' code, with `one_at_a_time`.
 
     Where we differ: their released script has a `cost_weight` of 0, which turns the cost off, so our default is our
     own. Their window takes in one episode at a time, so that equal costs can earn different rewards. Ours holds the

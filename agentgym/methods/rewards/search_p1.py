@@ -82,8 +82,11 @@ class SearchP1:
             return 0.0, 0.0
         verdict = await ask(self.judge, _request(episode, task, steps), _read_verdict, max_tokens=self.max_tokens)
         count = len(searches(episode))
-        own = verdict.plan * _ratio(verdict.done, verdict.planned) * _ratio(verdict.done, count)
-        reference = _ratio(verdict.covered, len(steps)) * _ratio(verdict.covered, count)
+        # A judge may count a step once for each search that served it, which would pay for repeats.
+        done = min(verdict.done, verdict.planned)
+        covered = min(verdict.covered, len(steps))
+        own = verdict.plan * _ratio(done, verdict.planned) * _ratio(done, count)
+        reference = _ratio(covered, len(steps)) * _ratio(covered, count)
         outcome = 1.0 if episode.success else 0.8 * verdict.partial + 0.2 * verdict.reasoning
         return max(own, reference), outcome
 

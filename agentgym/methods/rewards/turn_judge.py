@@ -20,7 +20,7 @@ class TurnJudge:
         s_k = judge(the episode up to turn k)
 
     The score is kept in each turn's `scores` as "turn_judge", where `clip_delta`, `ppr`, `prorag`, `prof`, `vppo` and
-    `faithrl` read it. The judge never sees later turns or the outcome, so turns with the same history are judged once.
+    `faithrl` read it. The judge never sees later turns or any reward, so turns with the same history are judged once.
     Summaries and given turns are not judged, and get 0. If a reply cannot be read twice, the group's episodes are
     errors.
 
@@ -35,8 +35,8 @@ class TurnJudge:
         question: What it is asked about the last turn that it is shown. Yes must mean a good turn.
         form: How it answers. With "rating" it writes a number from 0 to 10. "chance" takes its probability of Yes,
             which needs no reply. "scalar" takes the sigmoid of a reward model's number, and asks no question.
-        sees_result: Whether it also sees what the environment answered to the turn. A reward model is then read at
-            the end of an empty reply after that answer.
+        sees_result: Whether it also sees what the environment answered to the turn, which for the last turn may tell
+            the outcome. A reward model is then read at the end of an empty reply after that answer.
         weight: With any value but 0, the score times this is a turn reward, and is not kept in `scores`. A sum of such
             rewards pays for long episodes.
         max_tokens: The most tokens in the judge's reply.

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from agentgym.methods.judging import transcript
+from agentgym.methods.rewards.reasoning import played_text
 from agentgym.methods.rewards.unpaid import unpaid
 from agentgym.seams import ConfigError, ModelOption, RunContext, Tree, gather
 
@@ -44,7 +44,7 @@ class ZYN:
             raise ConfigError("rewards.zyn has nothing to ask. Set questions or opposite_questions.")
 
     async def __call__(self, tree: Tree, run: RunContext) -> Tree:
-        shown = [transcript(episode) if episode.turns else None for episode in tree.episodes]
+        shown = [played_text(episode) for episode in tree.episodes]
         distinct = [text for text in dict.fromkeys(shown) if text is not None]
         scores = await gather([self._score(text) for text in distinct])
         by_text = {None: 0.0, **dict(zip(distinct, scores, strict=True))}
