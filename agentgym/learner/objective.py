@@ -65,7 +65,7 @@ class Objective:
         observations = any(needs.observations for needs in all_needs)
         template = any(needs.template_tokens for needs in all_needs)
         rewrites = any(needs.rewrites for needs in all_needs)
-        group = tree.scored
+        group = tuple(episode for episode in tree.scored if episode.set_aside != "unused")
         rows = [
             episode_row(
                 episode,

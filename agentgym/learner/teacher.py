@@ -83,9 +83,11 @@ class Teacher:
             columns = [column for column, pair in pairs if pair == (number, Kind.ACTION)]
             if not columns:
                 continue
-            before = row.episode.turns[number].action.parent
+            action = row.episode.turns[number].action
+            before = action.parent
             assert before is not None
             context = [*(model_inputs(before.parent) if before.parent else ()), *self._chat.with_note(before, note)]
+            context += action.tokens[: action.given]
             tokens = [row.tokens[column] for column in columns]
             seen.places += [(len(seen.paths), len(context) - 1 + offset) for offset in range(len(tokens))]
             seen.paths.append(context + tokens[:-1])

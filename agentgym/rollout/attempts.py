@@ -101,10 +101,13 @@ class Attempt:
     def episode(self, ending: Ending, **fields: Any) -> Episode:
         if seating := self._seating:
             fields |= {"seat": seating.own_seat, "payoffs": seating.payoffs}
-        if self._setup.guidance:
-            fields |= {"guided": True, "notes": {"guidance": self._setup.guidance}}
-        if any(turn.given or turn.action.given for turn in self.turns):
+        was_given = any(turn.given or turn.action.given for turn in self.turns)
+        if was_given or self._setup.guidance:
             fields |= {"guided": True}
+        # The note shows the episode to the task sampler, which must not take other help for the effect of its own.
+        has_other_help = was_given or self._preface or self._guidance != self._setup.guidance
+        if self._setup.guidance and not has_other_help:
+            fields |= {"notes": {"guidance": self._setup.guidance}}
         return Episode(
             self.prompt,
             tuple(self.turns),

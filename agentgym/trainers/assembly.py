@@ -71,6 +71,7 @@ class Assembly:
         run.steps = recipe.steps
         run._tasks = {task.id: task for task in inputs.env.tasks.split("train")} if inputs.env else {}
         run._play = None
+        run._play_oracle = None
         heldout: list[Tree] = []
         source: TreeSource
         learner: Learns = self.learner

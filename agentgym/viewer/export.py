@@ -56,7 +56,7 @@ class _Selection:
             "of an earlier step": tree.step < self.from_step,
             "replayed": episode.replayed is not None,
             "with an error": episode.error is not None,
-            "without a turn": not episode.turns,
+            "without a turn": all(turn.given for turn in episode.turns),
             "failed": self.successes and not episode.success,
             "below the reward": self.min_reward is not None and not episode.reward >= self.min_reward,
             "with a call that could not be read": any(call.error for call in calls),
@@ -199,12 +199,14 @@ def _metadata(tree: Tree, episode: Episode) -> dict[str, Any]:
 def _contexts(episode: Episode) -> Iterator[tuple[list[Node], Node]]:
     """The paths that hold every action in the context that it was taken in: one, unless history was rewritten.
 
-    Each comes with the first of its actions that no earlier path holds.
+    Each comes with the first of its actions that no earlier path holds. A given turn is only ever part of a prompt.
     """
     first: Node | None = None
     for turn, following in zip(episode.turns, [*episode.turns[1:], None], strict=True):
+        if turn.given:
+            continue
         first = first or turn.action
-        if following is None or turn.action not in following.action.path():
+        if following is None or following.given or turn.action not in following.action.path():
             yield turn.action.path(), first
             first = None
 

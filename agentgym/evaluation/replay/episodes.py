@@ -1,6 +1,7 @@
 """Gives stored episodes the rewards that their actions earn now."""
 
 import asyncio
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -51,8 +52,9 @@ async def _regrade_episode(
         raise replay.another_course("it goes on after its last turn")
     paid = {}
     for turn, again in zip(moves, replayed.turns, strict=True):
-        key = (turn, tuple(again.rewards.items()), tuple(again.scores.items()))
-        paid[turn] = paid_turns.setdefault(key, replace(turn, rewards=again.rewards, scores=again.scores))
+        key = (turn, tuple(again.rewards.items()), tuple(again.scores.items()), json.dumps(again.notes))
+        notes = {**turn.notes, **again.notes}  # those that a plug-in left are kept
+        paid[turn] = paid_turns.setdefault(key, replace(turn, rewards=again.rewards, scores=again.scores, notes=notes))
     return replace(
         stored,
         turns=tuple(paid.get(turn, turn) for turn in stored.turns),

@@ -47,6 +47,11 @@ def regrade_training_run(
             before = list(read_trees(file))
             if any(len(tree.by_seat()) > 1 for tree in before):
                 raise ConfigError(f"{source} trained several seats of a game, and one seat cannot be replayed alone.")
+            if unknown := [tree.task for tree in before if not info.tasks.has(tree.task)]:
+                raise ConfigError(
+                    f'{source} played the task "{unknown[0]}", which {info.name} does not have. A task that a plug-in '
+                    "made cannot be replayed. Regrade an evaluation of its model, or restore the tasks."
+                )
             if before:
                 after = regrade_trees(before, make_env, info, RolloutSettings.read(setting.rollout))
                 append_trees(folder / "trees" / file.name, after)

@@ -47,14 +47,20 @@ class Replay:
     async def _repeat_turn(self, attempt: Any) -> StepResult:
         number = attempt.steps
         stored = self.moves[number]
-        if number == 0 and _texts(attempt.prompt)[-1:] != _texts(self.stored.prompt)[-1:]:
+        if number == 0 and not self._begins_alike(attempt.prompt):
             raise self.another_course("it began with another observation")
         action = self._written(stored.action, attempt.context, attempt.env.tools)
-        result: StepResult = await attempt.step(Turn(action, sent=stored.sent, seat=stored.seat))
+        result: StepResult = await attempt.step(Turn(action, seat=stored.seat, given=stored.given, sent=stored.sent))
         is_checked = self.checks_last_observation or stored is not self.moves[-1]
         if is_checked and stored.observation and _texts(attempt.turns[-1].observation) != _texts(stored.observation):
             raise self.another_course(f"its turn {number + 1} drew another observation")
         return result
+
+    def _begins_alike(self, prompt: Node) -> bool:
+        """Guidance was added after the first observation, and is no part of it."""
+        now = "".join(_texts(prompt)[-1:])
+        stored = "".join(_texts(self.stored.prompt)[-1:])
+        return stored == now or (self.stored.guided and stored.startswith(f"{now}\n\n"))
 
     def _written(self, action: Node, context: Node, tools: Any) -> Node:
         """A stored action for the present agent. It keeps its tokens if that agent's context is the stored one."""

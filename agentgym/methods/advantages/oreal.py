@@ -138,7 +138,7 @@ def _one_of_each(tree: Tree) -> list[float | None]:
     drawn = {}
     for index in generator.permutation(len(tree.episodes)):
         episode = tree.episodes[index]
-        if episode.turns and episode.replayed != "baseline":
+        if episode.turns and episode.replayed != "baseline" and not episode.set_aside:
             drawn[episode.success] = index
     kept = drawn.values() if len(drawn) == 2 else ()
     return [float(value) if index in kept else None for index, value in enumerate(advantages)]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -13,6 +13,7 @@ from agentgym.base.seeds import derive_seed
 from agentgym.core.images.files import images_folder, store_images
 from agentgym.core.tree import Episode, Node, Tree
 from agentgym.core.tree_records import read_record, tree_record
+from agentgym.rollout.env_info import EnvInfo
 from agentgym.seams import TaskMemory
 from agentgym.trainers.recipes.recipe import MemorySettings
 
@@ -136,18 +137,22 @@ class RunMemory:
         own = _making_room(tree.episodes, drawn) if settings.replace else tree.episodes
         return replace(tree, episodes=(*own, *_numbered(drawn, after=own)))
 
-    def replayed_groups(self, played: Sequence[Tree], seed: int, env_of: Callable[[str], str]) -> list[Tree]:
-        """The whole groups that the recipe adds to a step, of tasks that it has not just played."""
+    def replayed_groups(self, played: Sequence[Tree], seed: int, env: EnvInfo) -> list[Tree]:
+        """The whole groups that the recipe adds to a step, of the environment's tasks that it has not just played.
+
+        A task that a plug-in made is left out, since its fields and its environment are known only in its own step.
+        """
         settings = self._settings
         if not (settings.replay_groups and played):
             return []
         fresh = {tree.task for tree in played}
-        tasks = [task for task, entry in self.contents.items() if entry.episodes and task not in fresh]
+        kept = [task for task, entry in self.contents.items() if entry.episodes]
+        tasks = [task for task in kept if env.tasks.has(task) and task not in fresh]
         step = played[0].step
         groups = []
         for task in random.Random(derive_seed(seed, step)).sample(tasks, min(settings.replay_groups, len(tasks))):
             episodes = self.replay(task, settings.episodes, seed, logprobs=settings.logprobs)
-            groups.append(Tree(env_of(task), task, _numbered(episodes, after=()), step))
+            groups.append(Tree(env.name_for(task), task, _numbered(episodes, after=()), step))
         return groups
 
     def _put(self, task: str, entry: TaskMemory) -> None:

@@ -64,7 +64,7 @@ class PlayedTrees(TreeSource):
         played = self._played(step)
         if self.memory is None:
             return played
-        return [*self._joined(played), *self.memory.replayed_groups(played, self.recipe.seed, self.env.name_for)]
+        return [*self._joined(played), *self.memory.replayed_groups(played, self.recipe.seed, self.env)]
 
     def _joined(self, played: list[Tree]) -> list[Tree]:
         """Each group with any remembered episodes that the recipe adds to it."""
