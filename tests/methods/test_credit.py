@@ -14,7 +14,7 @@ from tests.support.trees import credit, methods, scored, steps, tree, with_turns
 # These do not compare an episode with its group.
 WITHOUT_A_BASELINE = ("w_reinforce", "gae", "distill", "imitate", "raft", "zero", "spiral")
 # These load only beside another part of their method.
-WITH_A_PARTNER = ("prime", "oreal", "clipo", "oreo_targets", "mended_prefix", "re_schedule", "lets")
+WITH_A_PARTNER = ("prime", "oreal", "clipo", "oreo_targets", "mended_prefix", "re_schedule", "lets", "mrt")
 # These read turn scores, named rewards or tokens that the episodes here do not have.
 NEED_MORE = ("prorag", "rlanything", "prof", "vppo", "faithrl", "grpo_vps", "blockwise", "t_spmo", "reveal", "cm2")
 WITH_A_BASELINE = {

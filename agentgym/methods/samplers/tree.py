@@ -44,7 +44,7 @@ class TreeSampler:
 
     async def _grow(self, runner: Runner, subtree: int) -> list[Episode]:
         rounds = [[f"{subtree}.{number}.{index}" for index in range(self.branches)] for number in range(self.rounds)]
-        lottery = _Lottery(runner.seed, [branch for branches in rounds for branch in branches])
+        lottery = Lottery(runner.seed, [branch for branches in rounds for branch in branches])
 
         async def play(branch: str, start: Snapshot | None) -> Episode:
             offer = functools.partial(lottery.offer, branch)
@@ -62,7 +62,7 @@ class TreeSampler:
         return episodes
 
 
-class _Lottery:
+class Lottery:
     """Draws each coming branch's start while the episodes run, keeping only the forks that are in the lead.
 
     Every place gets a random ticket for each branch, and the lowest wins. That is a uniform draw which
