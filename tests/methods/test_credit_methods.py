@@ -215,6 +215,8 @@ def test_noise_flips_whole_groups_and_phrases_console_those_it_marks_wrong():
         ({"filters.dro_spread": True}, "rewards.dro"),
         ({"rewards.conciser": True, "filters.dynamic": True}, "all right"),
         ({"preset": "spurious-rewards", "filters.dynamic": True}, "reads success"),
+        ({"preset": "pacs", "rewards.spurious": True}, "pacs reads success"),
+        ({"preset": "kimi", "rewards.noisy": True}, "kimi_length reads success"),
         ({"preset": "noisy-rewards", "advantage": "w_reinforce"}, "reads success"),
     ],
 )

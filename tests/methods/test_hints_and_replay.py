@@ -217,6 +217,7 @@ def test_the_majority_vote_replaces_the_environment_s_rewards_and_silence_does_n
     [[tree]] = take_steps(ONE_LETTER, in_order(["k", "x", "X.", "", "", ""]), **keys)
     assert [episode.reward for episode in tree.episodes] == [0, 1, 1, 0, 0, 0]
     assert [episode.success for episode in tree.episodes] == [True] + [False] * 5
+    assert tree.episodes[0].turns[0].scores == {"letter": 0.1}
 
 
 @pytest.mark.parametrize(("allow_negative", "last"), [(False, 0), (True, -0.25)])
@@ -254,6 +255,7 @@ class WithoutOracle(Spelling):
         ({"preset": "ghpo", "sampler.solution": "proof"}, 'no "proof" field'),
         ({"preset": "lope", "corrections.tis": True}, "Remove the corrections"),
         ({"rewards.majority_vote": True, "sampler.samples": 1, "advantage": "rebn"}, "several episodes to vote"),
+        ({"rewards.majority_vote": True, "filters.dynamic": True}, "dynamic reads success"),
     ],
 )
 def test_a_recipe_that_cannot_work_is_refused(keys, message):

@@ -18,7 +18,19 @@ from agentgym.models.local.weights.head import Head, HeadShape, load_head, save_
 from agentgym.seams import Estimate, Needs, RunContext, TaskMemory
 from tests.learner.test_other_models import CHAT, episodes_of, gradient, groups, logprobs, states, tiny
 from tests.support.preset_setups.learners import mpo
-from tests.support.trees import action, batch, make_learner, methods, prompt, rows, scored, supply_models, tensor, tree
+from tests.support.trees import (
+    action,
+    batch,
+    make_learner,
+    methods,
+    one_turn,
+    prompt,
+    rows,
+    scored,
+    supply_models,
+    tensor,
+    tree,
+)
 
 CUTS = [{}, {"micro_batch_tokens": 14, "logit_chunk": 3}]
 START = tiny().requires_grad_(False)
@@ -319,6 +331,17 @@ def test_kimi_pays_only_successes_for_being_short_and_only_after_its_first_phase
 
     assert paid(20) == [0] * 5
     assert paid(21) == [0.5, 0, -0.25, -0.5, 0]
+
+
+def test_kimi_does_not_count_the_tokens_that_an_episode_was_given():
+    def success(tokens, given):
+        episode = one_turn([2] * tokens, 0)
+        turn = replace(episode.turns[0], action=replace(episode.turns[0].action, given=given))
+        return replace(episode, turns=(turn,), success=True)
+
+    [reward] = methods(preset="kimi", rewards={"kimi_length": {"weight": 1.0}}).score.rewards
+    paid = reward(tree([success(9, given=8), success(3, given=0)]), run=RunContext({}, {}, 0, 21))
+    assert [episode.reward for episode in paid.episodes] == [0.5, -0.5]
 
 
 def test_kimi_draws_tasks_by_how_often_they_fail():

@@ -1,12 +1,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from agentgym.methods.advantages.second_stage import SecondStage
 from agentgym.methods.answers import final_answer
+from agentgym.methods.rewards.controls import check_success_is_unread
+from agentgym.methods.rewards.unpaid import unpaid
 from agentgym.methods.samplers.eptree import EPTree
 from agentgym.seams import (
     ConfigError,
@@ -102,6 +104,7 @@ class EntropyTree(EPTree):
 def _check_recipe(recipe: RecipeInfo) -> None:
     if recipe.group_size == 1:
         raise ConfigError("majority_vote needs several episodes to vote, and each task has one. Sample more.")
+    check_success_is_unread("majority_vote", recipe)
 
 
 @with_needs(Needs(check_recipe=_check_recipe))
@@ -111,8 +114,8 @@ def majority_vote(tree: Tree, run: RunContext) -> Tree:
         R = 1 if the episode's final answer is the commonest in its group, and otherwise 0
 
     An episode without an answer does not vote, and neither does a replayed one. A tie goes to the answer that comes
-    first. `success` stays the environment's, so do not filter by it. An environment whose feedback says whether an
-    answer is right still leaks its label.
+    first. The earlier rewards move to `scores`. `success` stays the environment's, so a filter, advantage or loss that
+    goes by it is refused. An environment whose feedback says whether an answer is right still leaks its label.
 
     Source: the repository PRIME-RL/TTRL.
 
@@ -126,10 +129,5 @@ def majority_vote(tree: Tree, run: RunContext) -> Tree:
     pairs = zip(tree.episodes, answers, strict=True)
     votes = Counter(answer for episode, answer in pairs if answer is not None and not episode.replayed)
     commonest = [answer for answer, _ in votes.most_common(1)]
-    unpaid_turns = {turn: replace(turn, rewards={}) for episode in tree.episodes for turn in episode.turns}
-    unpaid = [
-        replace(episode, outcome_rewards={}, turns=tuple(unpaid_turns[turn] for turn in episode.turns))
-        for episode in tree.episodes
-    ]
     agrees = [answer in commonest for answer in answers]
-    return replace(tree, episodes=tuple(unpaid)).with_rewards("majority_vote", agrees)
+    return unpaid(tree).with_rewards("majority_vote", agrees)

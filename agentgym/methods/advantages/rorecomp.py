@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from agentgym.methods.advantages.second_stage import SecondStage
+from agentgym.methods.turn_scores import moves, sampled_tokens
 from agentgym.seams import ConfigError, Episode, Needs, RecipeInfo, RunContext, Share, Tree, derive_fraction
 
 
@@ -78,10 +79,7 @@ class RoRecomp(SecondStage):
         return math.ceil(round(self.share * count, 9))  # a rounding error must not keep one more
 
     def _length(self, episode: Episode) -> int:
-        turns = [turn for turn in episode.turns if not turn.given]
-        if self.length == "turns":
-            return sum(not turn.summary for turn in turns)
-        return sum(len(turn.action.tokens) for turn in turns)
+        return len(moves(episode)) if self.length == "turns" else sum(map(sampled_tokens, episode.turns))
 
     def _chance(self, run: RunContext) -> float:
         progress = (run.step - 1) / max(run.steps - 1, 1)

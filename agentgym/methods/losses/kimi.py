@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from agentgym.methods.tasks.order import weighted_parts
+from agentgym.methods.turn_scores import sampled_tokens
 from agentgym.methods.whole_episodes import episode_means, episode_sums
 from agentgym.seams import Batch, Needs, RunContext, Task, Tree, derive_seed
 
@@ -71,7 +72,7 @@ def kimi_length(
         after_step: There is no length reward up to this step.
     """
     played = [episode for episode in tree.episodes if episode.turns]
-    lengths = {episode: sum(len(turn.action.tokens) for turn in episode.turns) for episode in played}
+    lengths = {episode: sum(map(sampled_tokens, episode.turns)) for episode in played}
     shortest = min(lengths.values(), default=0)
     span = max(lengths.values(), default=0) - shortest
     rewards = dict.fromkeys(tree.episodes, 0.0)

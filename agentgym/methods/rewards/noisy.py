@@ -30,7 +30,7 @@ def noisy(tree: Tree, run: RunContext, *, chance: Share = 0.4) -> Tree:
         R = 1 - R for every episode of a group, with probability `chance`
 
     The result is the outcome "noisy", and the earlier rewards move to `scores`. `success` stays true, and a recipe
-    whose filter or advantage goes by it is refused.
+    that learns from it in another way is refused.
 
     Source: the repository trestad/Noisy-Rewards-in-Learning-to-Reason.
 

@@ -22,7 +22,7 @@ class Spurious:
         "majority":  R = 1 if the answer is the task's majority label
 
     R takes the place of every reward before it. `success` stays true, so held-out success measures the gain. A recipe
-    whose filter or advantage goes by success is refused. To compare a recipe with its controls, run
+    that learns from success in another way is refused. To compare a recipe with its controls, run
     `agentgym sweep RECIPE rewards.spurious.kind=real,random,format,wrong,majority --out DIR` and `agentgym report DIR`.
 
     Source: arXiv 2506.10947.
@@ -33,7 +33,7 @@ class Spurious:
 
     Where we differ: their labels are made beforehand with the starting model, as you can do with `label_field`. Without
     it, a task's label is the commonest answer, or the commonest wrong one, in the first group that has any, and it then
-    stays fixed. Their format reward takes only a box.
+    stays fixed for as long as the memory holds the task. Their format reward takes only a box.
 
     Args:
         kind: Which control to use. "real" changes nothing, so that a sweep can include the true reward.

@@ -48,7 +48,8 @@ class JitRL:
     history is the task and the actions so far, and the rewards are the environment's. Their model states its
     probabilities, and ours are shares of `draws`. Memory grows between rounds, and is shared by all tasks. Their code
     drops every word with a symbol in it, which leaves nothing of a grid, so by default we keep symbols. The
-    details of `rule="logits"` and the bound on the memory are ours.
+    details of `rule="logits"` and the bound on the memory are ours. It is meant for evaluation: a training run's
+    checkpoints do not hold its memory.
 
     Args:
         candidates: How many of the model's most frequent actions are compared.
