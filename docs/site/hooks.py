@@ -258,6 +258,8 @@ def describe_schema(schema):
         return default_cell(schema["const"])
     if "enum" in schema:
         return ", ".join(map(default_cell, schema["enum"]))
+    if "prefixItems" in schema:
+        return f"a list of {', then '.join(map(describe_schema, schema['prefixItems']))}"
     if schema["type"] == "array":
         return f"a list of {describe_schema(schema['items'])}"
     kinds = {
