@@ -146,6 +146,11 @@ def test_epochs_and_minibatches_see_every_episode_each_epoch(train):
     assert (line["updates"], line["logprob_gap"] < 1e-4) == (6, True)
 
 
+def test_a_preset_says_when_its_own_environment_is_not_played():
+    with pytest.warns(UserWarning, match="Set env=JudgePairs-v0"):
+        load_recipe("quickstart", {"preset": "j1"})
+
+
 def test_a_token_budget_ends_the_run(train):
     spent = [line["tokens/sampled"] for line in train({"steps": 50, "token_budget": 400}).metrics]
     assert sum(spent[:-1]) < 400 <= sum(spent)

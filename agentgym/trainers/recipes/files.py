@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from agentgym.agents.roles.settings import as_table
-from agentgym.base.errors import ConfigError, suggest
+from agentgym.base.errors import ConfigError, suggest, warn_once
 from agentgym.base.files import read_toml
 from agentgym.base.options import nest
 from agentgym.base.paths import find_beside
@@ -109,6 +109,7 @@ def _checked(layers: list[Table], *, is_stage: bool = False) -> Recipe:
     if preset is not None:
         layers = [_preset(preset), *layers]
         table = _merge(layers[0], table)
+        _warn_of_another_env(preset, layers[0].get("env"), table.get("env"))
     if is_stage:
         table.pop("stages", None)
     _fill_in_names(table)
@@ -116,6 +117,14 @@ def _checked(layers: list[Table], *, is_stage: bool = False) -> Recipe:
     for seam in _PLUGIN_LISTS:
         check_turned_off(recipe, seam, [layer[seam] for layer in layers if isinstance(layer.get(seam), dict)])
     return recipe
+
+
+def _warn_of_another_env(preset: object, own: object, chosen: object) -> None:
+    match own, chosen:
+        case {"id": str(wanted)}, {"id": str(named)} if wanted != named:
+            warn_once(
+                f"The preset {preset} is made for {wanted}, and the recipe plays {named}. Set env={wanted} to use it."
+            )
 
 
 def _fill_in_names(table: Table) -> None:
