@@ -192,7 +192,9 @@ def _suggest_id(id: str) -> str:
     near = nearest(id, _entries)
     if near and near.rpartition("-v")[2] == id.rpartition("-v")[2]:
         return suggest(id, [near])
-    return suggest(id, dict.fromkeys(map(newest_version, _entries)))
+    # The list of choices is cut short, and the user's own environments were registered last.
+    newest = dict.fromkeys(map(newest_version, _entries))
+    return suggest(id, sorted(newest, key=lambda known: str(_entries[known].factory).startswith("agentgym.")))
 
 
 @functools.cache

@@ -29,7 +29,7 @@ def test_a_wrong_id_is_never_guessed_at_and_the_newest_version_is_suggested(writ
 
 def test_old_versions_do_not_crowd_ones_own_environment_out_of_the_choices():
     agentgym.register("Tills-v0", agentgym.ToolEnv)
-    with pytest.raises(ConfigError, match=r"Choose from: .*Lookup-v1.*Tills-v0") as raised:
+    with pytest.raises(ConfigError, match=r"Choose from: Tills-v0, .*Lookup-v1") as raised:
         agentgym.make("qqqq")
     assert "Lookup-v0" not in str(raised.value)
 

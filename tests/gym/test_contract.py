@@ -52,7 +52,7 @@ def options(id, request, benchmark_file):
     return {}
 
 
-@over(NEEDS, slow=SANDBOXED)
+@over(NEEDS, slow=[*SANDBOXED, "Confidence-v0", "LongContext-v0", "Zoom-v0"])
 def test_passes_our_check_and_gymnasium_s(id, options):
     report = agentgym.check(id, episodes=2 if id in LIGHT else 1, **options)
     fork = "skipped" if id == "MiniWoB-v0" else "passed"

@@ -11,6 +11,7 @@ import agentgym
 from agentgym import Message, ToolCall
 from agentgym.agents.roles.roles import Roles
 from agentgym.core.tree_files import tree_line
+from tests.support import vision
 from tests.support.chat_server import chat_server, completion
 from tests.support.judges import longer_is_better
 from tests.support.paths import ROOT
@@ -63,6 +64,10 @@ def test_recipe_takes_a_step(path, tiny_model, tmp_path, request, monkeypatch):
     small = ["eval.tasks=1", "rollout.max_turns=2", "rollout.max_turn_tokens=4"]
     if "gpu" in path.name:
         small += ["engine=local", "workers.count=0"]
+    if "smolvlm" in path.name:
+        tiny_model = vision.write(tmp_path / "model", "idefics3")
+        small += ["warm_start.steps=1", "warm_start.tasks_per_step=1"]
+        small += [f"model.image_options.{key}.longest_edge=16" for key in ("size", "max_image_size")]
     if "raft" in path.name:
         small.append("episodes=runs/quickstart")  # the tiny model has no success of its own
     with chat_server(
