@@ -50,7 +50,8 @@ class LLMProxy:
         shown = [played_text(episode) for episode in tree.episodes]
         distinct = [text for text in dict.fromkeys(shown) if text is not None]
         verdicts = await gather([self._verdict(text) for text in distinct])
-        by_text = {None: 0.0, **dict(zip(distinct, verdicts, strict=True))}
+        by_text: dict[str | None, float] = dict(zip(distinct, verdicts, strict=True))
+        by_text[None] = 0.0  # an episode with no turn
         if self.weight and not self.keep_rewards:
             tree = unpaid(tree)
         return tree.with_rewards("llm_proxy", [by_text[text] for text in shown], self.weight)

@@ -47,7 +47,8 @@ class ZYN:
         shown = [played_text(episode) for episode in tree.episodes]
         distinct = [text for text in dict.fromkeys(shown) if text is not None]
         scores = await gather([self._score(text) for text in distinct])
-        by_text = {None: 0.0, **dict(zip(distinct, scores, strict=True))}
+        by_text: dict[str | None, float] = dict(zip(distinct, scores, strict=True))
+        by_text[None] = 0.0  # an episode with no turn
         if self.weight and not self.keep_rewards:
             tree = unpaid(tree)
         return tree.with_rewards("zyn", [by_text[text] - 0.5 for text in shown], self.weight)
