@@ -60,10 +60,11 @@ $(BIN)/pip:
 	touch $@
 
 # This torch brings 4 GB of CUDA libraries, which uv installs many times faster than pip. trl is for its chat templates.
+# This transformers loads SmolVLM's image processor only with torchvision.
 .venv-oldest/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet uv
-	$(UV_INSTALL) --editable '.[train]' torch==2.11.0 transformers==5.17.0 \
+	$(UV_INSTALL) --editable '.[train]' torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 \
 		editables hypothesis psutil pytest pytest-asyncio pytest-xdist
 	$(UV_INSTALL) --constraint constraints.txt --no-deps trl
 	touch $@

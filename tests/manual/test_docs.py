@@ -81,6 +81,7 @@ def unregistered_envs(namespace):
     return [cls for cls in classes if not cls.__module__.startswith("agentgym")]
 
 
+@pytest.mark.slow
 @every_page
 def test_links_lead_somewhere(page, request):
     """An anchor is looked for in the page that MkDocs builds, so generated headings count."""

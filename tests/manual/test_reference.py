@@ -15,6 +15,8 @@ from agentgym.plugins.loading import load_plugin
 from agentgym.trainers.recipes.recipe import Recipe
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow  # the site has to be built
+
 METHODS = [(seam, name) for seam, names in BUILT_IN.items() for name in names]
 
 
