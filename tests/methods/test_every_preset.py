@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -101,6 +102,7 @@ def test_it_takes_a_step_on_the_real_model(name, recipe_of, tmp_path):
     assert all(math.isfinite(value) for line in run.metrics for value in line.values())
     assert not any(line.get("errors") for line in run.metrics)
     assert run.metrics[-1]["step"] >= 1
+    shutil.rmtree(run.path)  # each takes 1.5 GB
 
 
 def test_every_method_says_what_it_is_and_where_it_comes_from():
