@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from agentgym.interop.proxy.program_env import ProgramEnv
     from agentgym.models.merge import merge
     from agentgym.rollout.collect import collect
-    from agentgym.rollout.play import play
+    from agentgym.rollout.terminal.play import play
     from agentgym.sandboxes.backends import make_sandbox
     from agentgym.trainers.sweep import sweep
     from agentgym.trainers.train import train
@@ -108,7 +108,7 @@ _LAZY = {
     "make_sandbox": "sandboxes.backends",
     "check": "gym.check.check",
     "collect": "rollout.collect",
-    "play": "rollout.play",
+    "play": "rollout.terminal.play",
     "parse_reply": "chat.parsing",
     "train": "trainers.train",
     "sweep": "trainers.sweep",

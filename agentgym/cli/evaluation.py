@@ -207,7 +207,7 @@ def chat(
 ) -> None:
     """Type tasks to a model, which does them with an environment's tools."""
     from agentgym.evaluation.env_options import with_tables
-    from agentgym.rollout.conversation import converse
+    from agentgym.rollout.terminal.conversation import converse
 
     tables = _tables(keywords(settings, "env", "task", "seed"))
     _refuse_both("MODEL", model, "model.name", tables["model"].get("name"))

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from agentgym.base.terminal import printable
 from agentgym.core.tree import Tree
-from agentgym.rollout.transcript import transcript
+from agentgym.rollout.terminal.transcript import transcript
 
 _COLUMNS = [  # heading, metric, format
     ("reward", "reward", ".3f"),

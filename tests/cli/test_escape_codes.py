@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import agentgym
-from agentgym.rollout.transcript import transcript
+from agentgym.rollout.terminal.transcript import transcript
 
 CODES = "\x1b]0;title\x07\x9b2J"
 SPELT_OUT = r"\x1b]0;title\x07\x9b2J"

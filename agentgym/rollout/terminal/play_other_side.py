@@ -19,7 +19,7 @@ from agentgym.gym.players.user import STOP
 from agentgym.gym.registry import EnvSource, env_factory
 from agentgym.gym.wrappers import innermost
 from agentgym.rollout.collect import collect
-from agentgym.rollout.transcript import message_text, spoken_line, verdict
+from agentgym.rollout.terminal.transcript import message_text, spoken_line, verdict
 
 _A_WEEK = 7 * 24 * 3600.0
 

@@ -19,7 +19,7 @@ from agentgym.gym.registry import EnvSource, env_factory
 from agentgym.gym.steps import read_request, read_step
 from agentgym.models.served.endpoint import ContextFull
 from agentgym.rollout.settings import RolloutSettings
-from agentgym.rollout.transcript import message_text, spoken_line
+from agentgym.rollout.terminal.transcript import message_text, spoken_line
 
 _HELP = "Type a task. Each starts a new episode, and is not graded. /quit or Ctrl-D leaves."
 _SHOWN_CHARS = 2000

@@ -17,8 +17,8 @@ from agentgym.gym.env import Env
 from agentgym.gym.registry import EnvSource, env_factory, has_option
 from agentgym.gym.steps import read_start, read_step
 from agentgym.gym.wrappers import innermost
-from agentgym.rollout.play_other_side import play_other_side
-from agentgym.rollout.transcript import message_text, spoken_line, verdict
+from agentgym.rollout.terminal.play_other_side import play_other_side
+from agentgym.rollout.terminal.transcript import message_text, spoken_line, verdict
 
 _HELP = "Type a reply. /oracle plays the reference move, and /quit or Ctrl-D leaves."
 

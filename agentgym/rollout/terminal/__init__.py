@@ -1,0 +1,1 @@
+"""Episodes as a person plays and reads them in a terminal."""
