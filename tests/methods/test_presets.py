@@ -114,6 +114,7 @@ def train(tiny_model, tmp_path):
     return lambda overrides: agentgym.train(base, overrides, out=tmp_path / "run", progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", plain_presets())
 def test_takes_optimiser_steps(name, train, tiny_model):
     teacher = {"models.teacher": tiny_model, "models.teacher.precision": "bfloat16"}  # so that it differs a little
