@@ -1,6 +1,8 @@
 """The built-in presets and plug-ins, with what each is and where it comes from."""
 
 import ast
+import copy
+import functools
 import tomllib
 from importlib import resources
 from typing import Any, TypedDict
@@ -31,7 +33,9 @@ class Method(TypedDict):
     """The environment or agent that it is played with, if it has one of its own."""
 
 
+@functools.cache
 def _entries() -> dict[str, dict[str, Any]]:
+    """Read once, since loading one recipe asks for its preset many times."""
     folder = resources.files("agentgym.methods").joinpath("presets")
     files = sorted((file for file in folder.iterdir() if file.name.endswith(".toml")), key=lambda file: file.name)
     return {name: table for file in files for name, table in tomllib.loads(file.read_text(encoding="utf-8")).items()}
@@ -40,7 +44,7 @@ def _entries() -> dict[str, dict[str, Any]]:
 def presets() -> dict[str, dict[str, Any]]:
     """The recipe keys that each preset sets, by its name. An entry that only describes an agent is no preset."""
     keys = {name: {key: table[key] for key in table if key != "about"} for name, table in _entries().items()}
-    return {name: table for name, table in keys.items() if table}
+    return copy.deepcopy({name: table for name, table in keys.items() if table})
 
 
 def list_methods(search: str = "") -> list[Method]:
