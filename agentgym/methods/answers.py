@@ -1,6 +1,7 @@
 """The answer that an episode ended with, in a form in which equal answers compare equal."""
 
 from agentgym.core.replies import marked_answers
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import Episode
 
 
@@ -9,7 +10,7 @@ def final_answer(episode: Episode) -> str | None:
 
     Case, spacing and a final full stop are dropped. An episode that was cut off, or said nothing, has no answer.
     """
-    moves = [turn for turn in episode.turns if not turn.summary]
+    moves = taken_turns(episode)
     if episode.ending != "terminated" or not moves:
         return None
     [message] = moves[-1].action.messages

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import ConfigError, Episode, Task, Turn
 
 
@@ -18,11 +19,6 @@ class SearchResult:
     evidence: Sequence[str] = ()
     """The text of each passage of the task's evidence that it retrieved."""
     evidence_missing: int = 0
-
-
-def moves(episode: Episode) -> list[Turn]:
-    """The turns that the environment saw."""
-    return [turn for turn in episode.turns if not turn.summary]
 
 
 def is_search(turn: Turn) -> bool:
@@ -58,7 +54,7 @@ def texts_in(task: Task, field: str) -> list[str]:
 
 
 def _noted_moves(episode: Episode) -> list[Turn]:
-    turns = moves(episode)
+    turns = taken_turns(episode)
     # The last turn has no notes if time ran out before the environment had taken it.
     taken = turns[:-1] if episode.ending == "time_limit" else turns
     if not all("passages" in turn.notes for turn in taken):

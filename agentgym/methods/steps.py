@@ -3,7 +3,12 @@
 import numpy as np
 
 from agentgym.core.messages import text_and_images
-from agentgym.seams import Episode, FloatArray
+from agentgym.seams import Episode, FloatArray, Turn
+
+
+def taken_turns(episode: Episode) -> list[Turn]:
+    """The turns that the environment saw."""
+    return [turn for turn in episode.turns if not turn.summary]
 
 
 def step_rewards(episode: Episode) -> FloatArray:

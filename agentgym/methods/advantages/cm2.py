@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic import PositiveInt
 
 from agentgym.methods.baselines import centre
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import ConfigError, Episode, Needs, RecipeInfo, Tree, Turn, with_needs
 
 _Item: TypeAlias = tuple[int, str]  # the number of a user's message, and an item of its checklist
@@ -77,7 +78,7 @@ def _step_advantages(episodes: Sequence[Episode], min_episodes: int) -> list[lis
 
 def _results(episode: Episode) -> dict[_Item, bool]:
     """For each item that was ever open, whether it was met."""
-    steps = [turn for turn in episode.turns if not turn.summary]
+    steps = taken_turns(episode)
     met = {(record["message"], name) for record in map(_record, steps) if record for name in record["met"]}
     return {item: item in met for turn in steps for item in _open_items(turn)}
 

@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from agentgym.methods.judging import ask, json_objects
 from agentgym.methods.rewards.reasoning import task_text
 from agentgym.methods.rewards.unpaid import unpaid
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import (
     ConfigError,
     Episode,
@@ -137,7 +138,7 @@ class KnowRL:
 
 
 def _last_reply(episode: Episode) -> _Reply:
-    moves = [turn for turn in episode.turns if not turn.summary]
+    moves = taken_turns(episode)
     if not moves:
         return _Reply("", "", is_well_formed=False)
     [message] = moves[-1].action.messages

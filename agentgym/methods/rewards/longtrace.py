@@ -2,7 +2,8 @@ import re
 from collections.abc import Sequence
 
 from agentgym.methods.rewards.unpaid import unpaid
-from agentgym.methods.searching import evidence_names, moves, texts_in
+from agentgym.methods.searching import evidence_names, texts_in
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import ConfigError, Episode, RunContext, Share, Tree
 
 _ASCII_WORD = re.compile(r"[a-z0-9_]+|[\u4e00-\u9fff]")
@@ -53,6 +54,6 @@ def _coverage(episode: Episode, entities: Sequence[str], whole_words: bool) -> f
             return f" {' '.join(_WORD.findall(text.lower()))} "
         return " ".join(_ASCII_WORD.findall(text.lower()))
 
-    said = plain("\n".join(turn.action.messages[0].text for turn in moves(episode)))
+    said = plain("\n".join(turn.action.messages[0].text for turn in taken_turns(episode)))
     names = [plain(entity) for entity in entities]
     return sum(bool(name.strip()) and name in said for name in names) / len(names)

@@ -7,7 +7,8 @@ from agentgym.core.messages import ToolCall
 from agentgym.core.words import same_words, words
 from agentgym.methods.judging import ask, json_objects
 from agentgym.methods.rewards.unpaid import unpaid
-from agentgym.methods.searching import moves, result_of, searches
+from agentgym.methods.searching import result_of, searches
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import (
     ConfigError,
     Episode,
@@ -141,7 +142,7 @@ def _read_solution(reply: str) -> tuple[str, str] | None:
 def _reply(episode: Episode, solution: str, answer: str) -> Message:
     """The solution in the environment's protocol, with its reasoning where the policy puts its own."""
     assert episode.prompt is not None
-    thinks = any(turn.action.messages[0].reasoning for turn in moves(episode))
+    thinks = any(turn.action.messages[0].reasoning for turn in taken_turns(episode))
     if episode.prompt.tools:
         calls = [ToolCall("answer", {"text": answer})]
         return Message("assistant", "", calls, reasoning=solution) if thinks else Message("assistant", solution, calls)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pydantic import NonNegativeFloat, PositiveInt
 
 from agentgym.methods.judging import yes_or_no
-from agentgym.methods.searching import evidence_names, moves, result_of
+from agentgym.methods.searching import evidence_names, result_of
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import ConfigError, Episode, ModelOption, RunContext, Task, Tree, gather, quoted
 
 _QUOTATION = re.compile(r"<evidence>((?:(?!<evidence>).)*?)</evidence>", re.DOTALL)
@@ -58,7 +59,7 @@ class RARE:
 
 def _request(episode: Episode, task: Task) -> str | None:
     result = result_of(episode)
-    replies = [turn.action.messages[0] for turn in moves(episode)]
+    replies = [turn.action.messages[0] for turn in taken_turns(episode)]
     written = [text for reply in replies for text in (reply.reasoning, reply.content)]
     quotation = "\n".join(found for text in written for found in _QUOTATION.findall(text)).strip()
     if not (quotation and result.evidence) or result.evidence_missing:

@@ -1,6 +1,7 @@
 """What the rewards that judge a whole episode show their judge."""
 
 from agentgym.methods.judging import transcript
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import Episode, quoted, quoted_messages
 
 
@@ -11,13 +12,13 @@ def task_text(episode: Episode) -> str:
 
 def played_text(episode: Episode) -> str | None:
     """The prompt and the turns that the environment saw, quoted, or None if there was no such turn."""
-    moves = [turn for turn in episode.turns if not turn.summary]
+    moves = taken_turns(episode)
     return transcript(episode, moves) if moves else None
 
 
 def worked_text(episode: Episode) -> str:
     """The episode's reasoning, replies and observations, quoted. The last observation may be the grader's, and goes."""
-    moves = [turn for turn in episode.turns if not turn.summary]
+    moves = taken_turns(episode)
     parts = []
     for turn in moves:
         [reply] = turn.action.messages

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from agentgym.methods.rewards.unpaid import unpaid
-from agentgym.methods.searching import moves
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import ConfigError, Episode, Needs, RunContext, Share, Tree
 
 
@@ -75,7 +75,7 @@ class RouterR1:
 
 
 def _cost(episode: Episode) -> float:
-    turns = moves(episode)
+    turns = taken_turns(episode)
     if turns and episode.ending != "time_limit" and not any("cost" in turn.notes for turn in turns):
         raise ConfigError(
             'rewards.router_r1 needs the cost of each turn. Set env=Router-v0, or give info["turn_notes"]["cost"].'

@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 from agentgym.methods.judging import ask, json_objects
 from agentgym.methods.rewards.unpaid import unpaid
-from agentgym.methods.searching import evidence_names, moves, result_of, searches, texts_in
+from agentgym.methods.searching import evidence_names, result_of, searches, texts_in
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import Episode, ModelOption, RunContext, Task, Tree, gather, quoted, quoted_messages
 
 _FORM = """Reply with one JSON object that has these keys.
@@ -78,7 +79,7 @@ class SearchP1:
         return tree.with_rewards("format", formats, self.format_weight)
 
     async def _path_and_outcome(self, episode: Episode, task: Task, steps: Sequence[str]) -> tuple[float, float]:
-        if not moves(episode):
+        if not taken_turns(episode):
             return 0.0, 0.0
         verdict = await ask(self.judge, _request(episode, task, steps), _read_verdict, max_tokens=self.max_tokens)
         count = len(searches(episode))
@@ -101,7 +102,7 @@ def _request(episode: Episode, task: Task, steps: Sequence[str]) -> str:
         quoted("accepted_answers", "\n".join(task["answers"])),
         quoted("reference_steps", "\n".join(steps)),
     ]
-    for number, turn in enumerate(moves(episode), 1):
+    for number, turn in enumerate(taken_turns(episode), 1):
         [said] = turn.action.messages
         if said.reasoning:  # where a model that thinks writes its plan
             parts.append(quoted(f"thoughts_{number}", said.reasoning))

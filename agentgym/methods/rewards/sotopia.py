@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from agentgym.methods.baselines import is_flat
 from agentgym.methods.judging import ask, json_objects, transcript
 from agentgym.methods.rewards.unpaid import unpaid
+from agentgym.methods.steps import taken_turns
 from agentgym.methods.turn_scores import moves, on_turns
 from agentgym.seams import ConfigError, Episode, FloatArray, ModelOption, RunContext, Tree, gather
 
@@ -72,7 +73,7 @@ class SotopiaRL:
     async def _attribute(self, episode: Episode, name: str, meaning: str) -> FloatArray:
         if not moves(episode):
             return np.zeros(0)
-        shown = [turn for turn in episode.turns if not turn.summary]
+        shown = taken_turns(episode)
         request = (
             f"{transcript(replace(episode, turns=tuple(shown)))}\n\n"
             f"Consider {meaning}. Score the whole episode on that from 0 to {_TOP_SCORE}. Then say how much each of "

@@ -6,6 +6,7 @@ from typing import TypedDict
 from pydantic import NonNegativeInt, PositiveInt
 
 from agentgym.methods.judging import ask, json_objects, transcript
+from agentgym.methods.steps import taken_turns
 from agentgym.seams import (
     Attempt,
     Episode,
@@ -288,7 +289,7 @@ def _without_verdict(turn: Turn) -> str:
 
 
 def _moves(episode: Episode) -> list[Turn]:
-    return [turn for turn in episode.turns if not turn.summary]
+    return taken_turns(episode)
 
 
 def _said(turn: Turn) -> str:
