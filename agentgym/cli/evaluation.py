@@ -28,7 +28,15 @@ def evaluate(
             ),
         ),
     ],
-    agent: Annotated[str, typer.Option(help="oracle, random, a model's name or folder, or a base URL with --model.")],
+    agent: Annotated[
+        str,
+        typer.Option(
+            help=(
+                "oracle, random, a model's name or folder, or a base URL with --model. "
+                "Add /responses to the URL for the Responses API."
+            )
+        ),
+    ],
     settings: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Options for the environment, or rollout.KEY and model.KEY."),

@@ -73,10 +73,10 @@ class Node:
     """The tokens that an endpoint counted for an action."""
     reasoning_fields: Mapping[str, Any] | None = field(default=None, repr=False)
     """What an endpoint sent with an action and needs back in later requests, such as `reasoning_content`. Under
-    `tool_calls` it lists the same for each call."""
+    `tool_calls` it lists the same for each call. The Responses API's items are under `reasoning_items`."""
     dropped_fields: tuple[str, ...] = ()
     """The fields that the request for an action went without because the endpoint refused them, such as
-    "temperature"."""
+    "temperature", or because its API lacks them."""
     cached_tokens: int = 0
     """How many of an action's input tokens an endpoint reported as read from its cache."""
     image_spans: tuple[Span, ...] = field(default=(), metadata={"format": 3})

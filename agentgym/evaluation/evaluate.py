@@ -27,6 +27,7 @@ from agentgym.evaluation.results import EvalResult, make_result, report, report_
 from agentgym.evaluation.suite_files import Entry, find_suite, read_averages, read_suite
 from agentgym.findings.watching import EvaluationWatcher
 from agentgym.gym.registry import EnvSource
+from agentgym.models.served.apis import CHAT
 from agentgym.models.served.endpoint import Endpoint, is_url
 from agentgym.rollout.collector import Collector
 from agentgym.rollout.scaffolds import refuse_scaffold_as_agent
@@ -62,7 +63,8 @@ def evaluate(
 
     Args:
         env: An environment's id, a function that makes an environment, or a suite's name or TOML file.
-        agent: Any agent that `agentgym.collect` takes, or an endpoint's base URL.
+        agent: Any agent that `agentgym.collect` takes, or an endpoint's base URL. A URL that ends in /responses is
+            called through the Responses API.
         model: The endpoint's name for the model.
         data: The environment's tasks. For a suite, this is the folder of its local copies.
         split: "all", "heldout" or "train". The default is "heldout", or "all" if `data` is given or no task is
@@ -149,7 +151,10 @@ def _stored_agent(agent: AgentSource, model: str | None) -> AgentSource:
     if model is not None:
         table["model"] = model
     if is_url(table.get("name")):
-        table["name"] = Endpoint(table).url
+        endpoint = Endpoint(table)
+        table |= {"name": endpoint.url, "api": endpoint.api.name}
+        if endpoint.api is CHAT:
+            del table["api"]  # as in evaluations that were stored before there was a choice
     return table
 
 

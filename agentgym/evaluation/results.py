@@ -82,8 +82,8 @@ class EvalResult(_PassRates):
     cut_replies: NotRequired[dict[str, int]]
     """Only if there were any: how many replies were cut short, by their reason, "length" or "content_filter"."""
     dropped_fields: NotRequired[list[str]]
-    """Only if there were any: the fields that requests went without because the endpoint refused them. If
-    "temperature" is among them, the model sampled at the server's own temperature."""
+    """Only if there were any: the fields that requests went without because the endpoint refused them, or its API
+    lacks them. If "temperature" is among them, the model sampled at the server's own temperature."""
     split: str
     """The split that was played: "all", "heldout" or "train"."""
     data: str | None
@@ -226,7 +226,7 @@ def report(result: EvalResult, episodes: Sequence[EpisodeLine]) -> list[str]:
     for reason, count in result.get("cut_replies", {}).items():
         lines.append(f"  Replies cut short by {_CUT_BY.get(reason, reason)}: {count}")
     if dropped := result.get("dropped_fields"):
-        lines.append(f"  Refused by the endpoint, and left out of requests: {', '.join(dropped)}")
+        lines.append(f"  Not taken by the endpoint, and left out of requests: {', '.join(dropped)}")
     errors = Counter(episode["error"] for episode in episodes if episode["error"] is not None)
     if errors:
         lines.append(f"  With errors counted as failures: {result['success_rate_with_errors']:.1%}")

@@ -15,8 +15,10 @@ from agentgym.core.batch import FloatArray
 from agentgym.core.images.tokens import has_images
 from agentgym.core.messages import Message, Schema
 from agentgym.core.tree import Usage
+from agentgym.models.served.apis import CHAT, RESPONSES
 from agentgym.models.served.endpoint import Endpoint
 from agentgym.models.served.replies import cached_tokens
+from agentgym.models.served.responses_replies import chat_usage, first_token_alternatives
 from agentgym.models.token_rows import TokenRow
 
 _MOST_ALTERNATIVES = 20  # OpenAI's limit, and vLLM's default one
@@ -34,11 +36,10 @@ class EndpointBackend(Backend):
 
     async def weigh(self, messages: Sequence[Message], labels: Sequence[str]) -> Answer[FloatArray]:
         """A server shows only its likeliest first tokens. One counts for a label if it begins that label alone."""
-        body = {"max_tokens": 1, "temperature": 1, "logprobs": True, "top_logprobs": _MOST_ALTERNATIVES}
-        reply = await self._post_messages("/chat/completions", messages, (), body)
+        first_tokens = await self._likeliest_first_tokens(messages)
         logprobs = np.full(len(labels), -np.inf)
         with _reading("log-probs"):
-            for alternative in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
+            for alternative in first_tokens.value:
                 token = alternative["token"].strip()
                 whole = [index for index, label in enumerate(labels) if label.strip() == token]
                 begun = whole or [index for index, label in enumerate(labels) if label.strip().startswith(token)]
@@ -46,7 +47,22 @@ class EndpointBackend(Backend):
                     logprobs[begun] = np.logaddexp(logprobs[begun], alternative["logprob"])
         if np.isinf(logprobs).all():
             raise InfrastructureError(f"None of its {_MOST_ALTERNATIVES} likeliest first tokens begins a label.")
-        return Answer(logprobs, _usage(reply), cached_tokens(reply.get("usage")))
+        return Answer(logprobs, first_tokens.usage, first_tokens.cached_tokens)
+
+    async def _likeliest_first_tokens(self, messages: Sequence[Message]) -> Answer[Any]:
+        api = self._endpoint.api
+        body = {"max_tokens": api.lowest_limit, "temperature": 1, "top_logprobs": _MOST_ALTERNATIVES}
+        if api is RESPONSES:
+            asking = {"store": False, "include": ["message.output_text.logprobs"]}
+            reply = await self._post_messages(RESPONSES.route, messages, (), body | asking)
+            with _reading("log-probs through the Responses API"):
+                alternatives = first_token_alternatives(reply)
+            reply = {"usage": chat_usage(reply.get("usage"))}
+        else:
+            reply = await self._post_messages(CHAT.route, messages, (), body | {"logprobs": True})
+            with _reading("log-probs"):
+                alternatives = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        return Answer(alternatives, _usage(reply), cached_tokens(reply.get("usage")))
 
     async def embed(self, texts: Sequence[str]) -> Answer[FloatArray]:
         reply = await self._endpoint.post("/embeddings", {"input": list(texts)})

@@ -5,18 +5,22 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from agentgym.models.served.apis import Api
 from agentgym.models.served.failures import Failure
 from agentgym.models.served.replies import REASONING_FIELDS
+from agentgym.models.served.responses_replies import REASONING_ITEMS
 
 # If a refusal names several, the one that changes the results least goes first.
-_OPTIONAL_FIELDS = ("seed", "stop", "temperature")
+_OPTIONAL_FIELDS = ("seed", "stop", "temperature", "include")
 _WANTS_REASONING = re.compile(r"passed back|missing|signature", re.IGNORECASE)
+_ABOUT_REASONING_ITEMS = re.compile(r"reasoning|encrypted|\bphase\b", re.IGNORECASE)
 # Gemini's documented stand-in, for a call that it did not write.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 @dataclass(frozen=True)
 class Adjustments:
+    api: Api
     dropped: frozenset[str] = frozenset()
     """Fields of the request, or reasoning fields of its messages, that are left out."""
     renames_limit: bool = False
@@ -31,11 +35,13 @@ class Adjustments:
     """Whether an assistant's message goes between a tool's result and a user's message, such as one with pictures."""
 
     def apply(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The request as it is sent, in the form of the API."""
         adjusted = self._without_dropped(body)
-        if self.renames_limit:
-            adjusted["max_completion_tokens"] = adjusted.pop("max_tokens")
         adjusted["messages"] = [self._adjust_message(message) for message in self._separated(body["messages"])]
-        return adjusted
+        written = self.api.write(adjusted)
+        if self.renames_limit and "max_tokens" in written:
+            written["max_completion_tokens"] = written.pop("max_tokens")
+        return written
 
     def left_out(self, body: Mapping[str, Any]) -> tuple[str, ...]:
         """The dropped fields that this request would have had."""
@@ -57,6 +63,8 @@ class Adjustments:
         for name in _OPTIONAL_FIELDS if wants_reasoning else (*_OPTIONAL_FIELDS, *REASONING_FIELDS):
             if name not in chosen and re.search(rf"\b{name}\b", text, re.IGNORECASE):
                 yield replace(self, dropped=self.dropped | {name})
+        if _ABOUT_REASONING_ITEMS.search(text):
+            yield replace(self, dropped=self.dropped | {REASONING_ITEMS})
         if wants_reasoning and "reasoning_content" in text:
             yield replace(self, fills_reasoning=True)
         if "thought_signature" in text:

@@ -1,4 +1,4 @@
-"""Chat completions from an OpenAI-compatible server."""
+"""Replies from an OpenAI-compatible server, through chat completions or the Responses API."""
 
 import logging
 import os
@@ -15,9 +15,10 @@ from agentgym.base.settings import Settings
 from agentgym.core.messages import Message, needs_eyes
 from agentgym.models.served import pictures
 from agentgym.models.served.adjustments import Adjustments
+from agentgym.models.served.apis import CHAT, RESPONSES, Api, choose_api, split_route
 from agentgym.models.served.failures import Failure, read_body
 from agentgym.models.served.http import Unavailable, send, with_retries
-from agentgym.models.served.replies import Reply, read_reply
+from agentgym.models.served.replies import Reply
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class EndpointSettings(Settings):
     """The base URL, such as http://localhost:8000/v1."""
     model: Annotated[str, Field(min_length=1)]
     """The server's name for the model."""
+    api: Literal["chat", "responses"] | None = None
+    """Chat completions or the Responses API. The default is "chat", unless the URL ends in /responses."""
     api_key_env: str = _DEFAULT_KEY_VARIABLE
     """The environment variable that holds the key."""
     tool_format: Literal["native", "compact"] = "native"
@@ -58,13 +61,15 @@ class Endpoint:
     """A refusal that every request would meet is a `ConfigError`. No error's text holds the key."""
 
     def __init__(self, table: Mapping[str, Any]) -> None:
-        self.url = _base_url(table["name"])
+        self.url, api_of_url = split_route(_checked_url(table["name"]))
         if table.get("model") is None:
             raise ConfigError(f"{self.url} needs the name of a model that it serves. Add --model NAME.")
         self.settings = EndpointSettings.read(table)
+        self.api = choose_api(self.settings.api, api_of_url)
+        self._extra_body = self.api.read_extra_body(self.settings.extra_body)
         self._key = _read_key(self.settings.api_key_env)
         self._tls = httpx.create_ssl_context()  # slow to make, so every request's client shares it
-        self._adjustments = Adjustments()
+        self._adjustments = Adjustments(self.api, dropped=self.api.lacks.difference(self._extra_body))
         self._has_answered = False
         self._takes_no_pictures = False
         self._has_warned_of_pictures = False
@@ -102,7 +107,7 @@ class Endpoint:
     async def complete(self, body: Mapping[str, Any], seed: int, max_tokens: int) -> Reply:
         """Raises `ContextFull` if the messages are too long."""
         fields = {"model": self.settings.model, **body, "max_tokens": max_tokens, "seed": seed % 2**31}
-        request = _without_nones(fields)
+        request = _without_nones({**fields, **self.api.own_fields})
         outcome = await self._negotiate(request)
         if isinstance(outcome, Reply):
             return outcome
@@ -118,12 +123,18 @@ class Endpoint:
         raise ConfigError(self._explain(outcome, has_tools="tools" in request))
 
     async def post(self, route: str, body: Mapping[str, Any], *, at_root: bool = False) -> dict[str, Any]:
-        """The reply of another route under the base URL, or with `at_root` of one beside /v1."""
+        """The reply of another route under the base URL, or with `at_root` of one beside /v1.
+
+        A body for the API's own route has the form of a chat completion's request.
+        """
         url = (self.url.removesuffix("/v1") if at_root else self.url) + route
-        request = _without_nones({"model": self.settings.model, **body, **self.settings.extra_body})
+        request = _without_nones({"model": self.settings.model, **body})
 
         async def post_with(**changes: Any) -> tuple[httpx.Response, Failure | None]:
-            return await self._with_retries(url, lambda client: send(client, url, request | changes))
+            changed = request | changes
+            written = self.api.write(changed) if route == self.api.route else changed
+            sent = _without_nones(written | self._extra_body)
+            return await self._with_retries(url, lambda client: send(client, url, sent))
 
         response, failure = await post_with()
         if failure and failure.too_long:
@@ -144,17 +155,17 @@ class Endpoint:
 
     async def _negotiate(self, request: dict[str, Any]) -> Reply | Failure:
         """Send a request, and change it for as long as the server's refusals say how."""
-        chosen = self.settings.extra_body
+        chosen = self._extra_body
         known = adjustments = self._adjustments
         while True:
             outcome = await self._post(_without_nones(adjustments.apply(request) | chosen))
             if isinstance(outcome, Reply):
                 break
             if outcome.too_long:
-                if request["max_tokens"] <= _SHORTEST_REPLY:
+                if request["max_tokens"] <= max(_SHORTEST_REPLY, self.api.lowest_limit):
                     raise ContextFull(f"The conversation is too long for {self.settings.model}.")
                 # Some servers refuse a prompt that fits if the longest reply would not.
-                request = request | {"max_tokens": request["max_tokens"] // 2}
+                request = request | {"max_tokens": max(request["max_tokens"] // 2, self.api.lowest_limit)}
             elif more := adjustments.after(outcome, request, chosen):
                 adjustments = more
             else:
@@ -171,7 +182,7 @@ class Endpoint:
 
     async def _post(self, body: Mapping[str, Any]) -> Reply | Failure:
         """The first outcome that another try would not change."""
-        url = f"{self.url}/chat/completions"
+        url = self.url + self.api.route
         return await self._with_retries(url, lambda client: self._try_once(client, url, body))
 
     async def _with_retries(self, url: str, try_once: Callable[[httpx.AsyncClient], Awaitable[T]]) -> T:
@@ -190,11 +201,12 @@ class Endpoint:
         """Once the URL has given a reply it is known to be right, so a page that is not the model's is an outage."""
         response, failure = await send(client, url, body)
         if failure is None:
-            if reply := read_reply(read_body(response)):
+            if reply := self.api.read(read_body(response), body):
                 self._has_answered = True
                 return reply
-            failure = Failure(response.status_code, f"with no chat completion: {' '.join(response.text.split())!r}")
-            if self._has_answered or _is_unfinished_completion(response):
+            text = " ".join(response.text.split())
+            failure = Failure(response.status_code, f"with no {self.api.reply_name}: {text!r}")
+            if self._has_answered or _is_unfinished_reply(response, self.api):
                 raise Unavailable(str(failure))
         elif _SPENT_ON_REASONING in failure.message:
             return Reply(stop_reason="length")
@@ -223,11 +235,17 @@ class Endpoint:
         said = failure.message.lower()
         if failure.out_of_quota:
             remedy = "The account's credit or quota is used up. Add to it, or wait until it is renewed."
+        elif self.api is CHAT and "v1/responses" in said:
+            remedy = 'Set model.api="responses", or end the URL in /responses.'
         elif has_tools and ("tool" if failure.invalid_request else "support tool") in said:
             remedy = 'Turn on the server\'s tool calls, or set model.tool_format="compact".'
         elif not failure.invalid_request or "unexpected endpoint" in said:
             remedy = f'Check the URL, which usually ends in /v1, and that it serves "{self.settings.model}".'
-        elif re.search(r"max_(completion_)?tokens", failure.text):
+            if self.api is RESPONSES:
+                remedy += " If it has no Responses API, give its base URL and leave out model.api."
+        elif "max_output_tokens" in failure.text and "minimum" in said:
+            remedy = f"Raise rollout.max_turn_tokens, or a judge's max_tokens, to {self.api.lowest_limit} or more."
+        elif re.search(r"max_(completion_|output_)?tokens", failure.text):
             remedy = "Lower rollout.max_turn_tokens, or a judge's max_tokens."
         else:
             remedy = "Check --model. To leave out a field that it does not take, set model.extra_body.FIELD=None."
@@ -247,7 +265,7 @@ class Endpoint:
         return re.sub(rf"(?<![A-Za-z]){re.escape(self._key[:8])}\S*", "[key]", text) if self._key else text
 
 
-def _base_url(text: str) -> str:
+def _checked_url(text: str) -> str:
     """The text is never quoted, in case it holds a key."""
     try:
         url = httpx.URL(text)
@@ -260,7 +278,7 @@ def _base_url(text: str) -> str:
             "The endpoint's URL is stored with the results, so it may not have a user, a password, a ? or a #. "
             f"Take that part out, and put the key in ${_DEFAULT_KEY_VARIABLE}."
         )
-    return str(url).rstrip("/?#").removesuffix("/chat/completions")
+    return str(url).rstrip("/?#")
 
 
 def _read_key(variable: str) -> str:
@@ -276,9 +294,9 @@ def _without_nones(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _is_unfinished_completion(response: httpx.Response) -> bool:
+def _is_unfinished_reply(response: httpx.Response, api: Api) -> bool:
     """Whether a response with no reply came from a model all the same: it has blank lines only, or breaks off."""
     body = read_body(response)
     if body is None:
         return response.text.lstrip()[:1] in ("", "{")
-    return isinstance(body, dict) and "choices" in body
+    return isinstance(body, dict) and api.reply_key in body

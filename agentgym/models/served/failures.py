@@ -15,6 +15,11 @@ _QUOTED_CHARACTERS = 300
 _BUSY = {408, 409, 425, 429}
 _NEVER_SERVED = {501, 505}
 _BROKEN_OFF = ("error", "abort", "aborted", "insufficient_system_resource", "malformed_response")
+# Of the Responses API: the states that hold no reply, and the reasons for an incomplete one that are the model's doing.
+_NO_RESPONSE = ("failed", "cancelled", "queued", "in_progress")
+_CUT_RESPONSE = ("max_output_tokens", "max_tokens", "max_messages", "content_filter")
+# Its codes for a response that failed because of what the request holds.
+_BAD_INPUT = re.compile(r"\b(invalid_prompt|bio_policy|invalid_image\w*|image_(too|parse|content|file)_\w+)\b")
 # OpenAI's codes for billing, and Gemini's ids of daily quotas. Gemini words its limit for a minute just as OpenAI words
 # an empty account, so the message cannot decide.
 _NO_QUOTA = re.compile(r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded|PerDay")
@@ -58,7 +63,7 @@ class Failure:
     def invalid_request(self) -> bool:
         """Whether the server objects to something that the request holds."""
         if self.inside_success:  # the request was accepted, so only plain words overrule that
-            return bool(_TOO_LONG.search(self.text) or _NOT_OFFERED.search(self.text))
+            return bool(_TOO_LONG.search(self.text) or _NOT_OFFERED.search(self.text) or _BAD_INPUT.search(self.labels))
         return self.status in (400, 413, 422)
 
     @property
@@ -120,6 +125,10 @@ def _find_error(body: Any) -> Any:
         case {"choices": [{"error": error}, *_]} if error:
             return error
         case {"choices": [{"finish_reason": str(reason)}, *_]} if reason.lower() in _BROKEN_OFF:
+            return f'The reply ended with "{reason}".'
+        case {"output": _, "status": str(status)} if status in _NO_RESPONSE:
+            return f'The reply has the status "{status}".'
+        case {"status": "incomplete", "incomplete_details": {"reason": str(reason)}} if reason not in _CUT_RESPONSE:
             return f'The reply ended with "{reason}".'
     return None
 

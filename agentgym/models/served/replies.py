@@ -88,14 +88,14 @@ def _read_parts(content: object) -> dict[str, str]:
             case str(text) | {"text": str(text)}:
                 read["text"] += _text(text)
             case {"type": str(kind)}:
-                _report_left_out(kind)
+                report_left_out(kind)
             case _:
-                _report_left_out(type(part).__name__)
+                report_left_out(type(part).__name__)
     return read
 
 
 @functools.cache
-def _report_left_out(kind: str) -> None:
+def report_left_out(kind: str) -> None:
     _log.warning("An endpoint's reply has content of the type %.60r, which is not text and is left out.", kind)
 
 

@@ -1,0 +1,89 @@
+"""The two APIs through which an endpoint can be asked for a reply.
+
+Everywhere else a request has the form of a chat completion's. It takes its API's form just before it is sent.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentgym.base.errors import ConfigError
+from agentgym.base.options import nest
+from agentgym.models.served.replies import Reply, read_reply
+from agentgym.models.served.responses_replies import read_response
+from agentgym.models.served.responses_requests import write_request
+
+# Some servers pass over a field that they do not know, so these would have no effect.
+_NAMES_IN_RESPONSES = {
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+    "verbosity": "text.verbosity",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Api:
+    name: str
+    """The value of the setting `api`."""
+    route: str
+    reply_name: str
+    """What messages call one of its replies."""
+    reply_key: str
+    """A key that every reply has, even an unfinished one."""
+    write: Callable[[Mapping[str, Any]], dict[str, Any]]
+    read: Callable[[Any, Mapping[str, Any]], Reply | None]
+    """Takes the body of a reply, and the request as it was sent."""
+    read_extra_body: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
+    own_fields: Mapping[str, Any] = field(default_factory=dict)
+    """What it adds to each request for a reply."""
+    lacks: frozenset[str] = frozenset()
+    """The fields of a chat completion's request for which it has nothing."""
+    lowest_limit: int = 1
+    """The lowest limit on a reply's tokens that every server takes."""
+
+
+def _read_responses_extra_body(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Its usual options are inside tables, such as `reasoning.effort`, which a command gives as one key with a dot."""
+    for name, right_name in _NAMES_IN_RESPONSES.items():
+        if name in fields:
+            raise ConfigError(f"The Responses API has no field {name}. Set model.extra_body.{right_name} in its place.")
+    return nest(fields)
+
+
+CHAT = Api(
+    name="chat",
+    route="/chat/completions",
+    reply_name="chat completion",
+    reply_key="choices",
+    write=dict,
+    read=lambda body, request: read_reply(body),
+)
+RESPONSES = Api(
+    name="responses",
+    route="/responses",
+    reply_name="reply of the Responses API",
+    reply_key="output",
+    write=write_request,
+    read=read_response,
+    read_extra_body=_read_responses_extra_body,
+    # Episodes branch, and are resumed days later, so each request holds the whole conversation.
+    own_fields={"store": False, "include": ["reasoning.encrypted_content"]},
+    lacks=frozenset({"seed", "stop"}),
+    lowest_limit=16,
+)
+
+
+def split_route(url: str) -> tuple[str, Api | None]:
+    """The base URL, and the API whose route the URL ends in."""
+    for api in (CHAT, RESPONSES):
+        if url.endswith(api.route):
+            return url.removesuffix(api.route), api
+    return url, None
+
+
+def choose_api(name: str | None, of_url: Api | None) -> Api:
+    if of_url and name not in (None, of_url.name):
+        raise ConfigError(f'The URL ends in {of_url.route}, but model.api is "{name}". Take one of them out.')
+    return of_url or (RESPONSES if name == RESPONSES.name else CHAT)
