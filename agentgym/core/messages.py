@@ -160,6 +160,10 @@ class ChatReply(Message):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cut_short: bool = False
+    withheld: bool = False
+    """Whether an endpoint withheld or refused the reply."""
+    stop_string: str | None = None
+    """The request's stop string at which the reply ended, if it did."""
 
 
 Action: TypeAlias = str | ToolCall | Message | Sequence[ToolCall] | Mapping[str, Any]
@@ -249,6 +253,11 @@ def before_stop(text: str, stop: Sequence[str]) -> str:
     """The text up to the first of the stop strings."""
     starts = [text.index(string) for string in stop if string in text]
     return text[: min(starts, default=len(text))]
+
+
+def first_stop(text: str, stop: Sequence[str]) -> str | None:
+    """The stop string that comes first in the text, if any is in it."""
+    return min((string for string in stop if string in text), key=text.index, default=None)
 
 
 def observation_entry(message: Message) -> dict[str, Any]:

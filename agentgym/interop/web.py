@@ -19,24 +19,34 @@ Event: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Event]]
 Send: TypeAlias = Callable[[Event], Awaitable[None]]
 App: TypeAlias = Callable[[Event, Receive, Send], Awaitable[None]]
+ErrorBody: TypeAlias = Callable[[Event, Refusal], object]
+"""Writes the JSON with which the request of this scope is refused."""
 
 _GRACE_SECONDS = 3
 
 
-class Guard:
-    """Turns away the requests and WebSockets that `access` refuses. The token may also come as `?token=`."""
+def _plain_error(scope: Event, refusal: Refusal) -> object:
+    return {"error": {"message": refusal.message}}  # the form that OpenAI's clients show
 
-    def __init__(self, app: App, access: Access) -> None:
+
+class Guard:
+    """Turns away the requests and WebSockets that `access` refuses.
+
+    The token may also come as `?token=`, or in the header `x-api-key`, where Anthropic's clients put it.
+    """
+
+    def __init__(self, app: App, access: Access, error_body: ErrorBody = _plain_error) -> None:
         self.app = app
         self.access = access
+        self.error_body = error_body
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in scope["headers"]}
         in_url = parse_qs(scope["query_string"].decode("latin-1")).get("token", [""])[0]
-        if refusal := self.access.refusal(headers, in_url):
-            return await _refuse(scope, send, refusal)
+        if refusal := self.access.refusal(headers, in_url or headers.get("x-api-key")):
+            return await self._refuse(scope, send, refusal)
         if scope["type"] == "websocket":  # whose messages uvicorn measures before it has read them whole
             return await self.app(scope, receive, send)
         body = bytearray()
@@ -48,7 +58,7 @@ class Guard:
             body += event.get("body", b"")
             more = event.get("more_body", False)
             if len(body) > self.access.max_bytes:
-                return await _refuse(scope, send, self.access.too_large())
+                return await self._refuse(scope, send, self.access.too_large())
         unread: list[Event] = [{"type": "http.request", "body": bytes(body), "more_body": False}]
 
         async def replay() -> Event:
@@ -56,23 +66,24 @@ class Guard:
 
         return await self.app(scope, replay, send)
 
-
-async def _refuse(scope: Event, send: Send, refusal: Refusal) -> None:
-    if scope["type"] == "websocket":
-        return await send({"type": "websocket.close", "code": 1008})  # before the handshake, so the status is 403
-    body = json.dumps({"error": {"message": refusal.message}}).encode()  # the form that OpenAI's clients show
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    if refusal.status == 401:
-        headers.append((b"www-authenticate", b"Bearer"))
-    await send({"type": "http.response.start", "status": refusal.status, "headers": headers})
-    return await send({"type": "http.response.body", "body": body})
+    async def _refuse(self, scope: Event, send: Send, refusal: Refusal) -> None:
+        if scope["type"] == "websocket":
+            return await send({"type": "websocket.close", "code": 1008})  # before the handshake, so the status is 403
+        body = json.dumps(self.error_body(scope, refusal)).encode()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        if refusal.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        await send({"type": "http.response.start", "status": refusal.status, "headers": headers})
+        return await send({"type": "http.response.body", "body": body})
 
 
 @contextlib.asynccontextmanager
-async def running(app: App, access: Access | None = None, port: int = 0) -> AsyncIterator[str]:
+async def running(
+    app: App, access: Access | None = None, port: int = 0, error_body: ErrorBody = _plain_error
+) -> AsyncIterator[str]:
     """Serve the guarded app on the present event loop, and give its URL. By default on a free loopback port."""
     access = access or Access()
-    server = _uvicorn_server(app, access)
+    server = _uvicorn_server(Guard(app, access, error_body), access)
     with access.listen(port) as listener:
         url = access.url(listener.getsockname()[1])
         serving = asyncio.create_task(_serve(server, listener))
@@ -139,7 +150,7 @@ def _terminate_as_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _uvicorn_server(app: App, access: Access) -> Any:
+def _uvicorn_server(guard: Guard, access: Access) -> Any:
     require_extra("serve", "Running a server", "uvicorn")
     import uvicorn
 
@@ -148,7 +159,7 @@ def _uvicorn_server(app: App, access: Access) -> Any:
             return contextlib.nullcontext()  # they belong to the program that we are part of
 
     config = uvicorn.Config(
-        Guard(app, access),
+        guard,
         interface="asgi3",
         log_config=None,
         access_log=False,  # a URL may hold the token

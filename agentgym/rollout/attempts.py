@@ -16,6 +16,7 @@ from agentgym.gym.env import Env, opening
 from agentgym.gym.players.seating import Seating
 from agentgym.gym.snapshots import Snapshot, close_env
 from agentgym.gym.steps import StepResult, read_request, read_start, read_step
+from agentgym.gym.token_counter import offering
 from agentgym.gym.wrappers import innermost
 from agentgym.models.served.endpoint import ContextFull
 from agentgym.rollout.contexts import History
@@ -281,7 +282,8 @@ class Attempt:
         """Start the task, and replay the turns that are already there."""
         env = self.env
         setup = self._setup
-        observation, info = await env.areset(seed=setup.seed, options={"task": setup.task})
+        with offering(self._count_tokens if self.has_tokens else None):
+            observation, info = await env.areset(seed=setup.seed, options={"task": setup.task})
         if not hasattr(env, "task") or getattr(env.task, "id", None) != setup.task:
             # Otherwise held-out tasks would be trained on, with nothing to show it.
             raise ConfigError("reset() ignored the task it was given. Call super().reset(seed=seed, options=options).")
@@ -357,8 +359,14 @@ class Attempt:
             self._requested = recorded or self._agent.observe(self.turns[request.after].action, request.messages)
         return self._requested
 
+    def _count_tokens(self, request: ChatRequest) -> int:
+        """The length of the context that `_follow` would move to."""
+        if request.after is None:
+            return self._agent.prompt(request.messages, request.tools).length
+        return self._agent.observe(self.turns[request.after].action, request.messages).length
+
     async def _send(self, turn: Turn) -> StepResult:
-        message = turn.action.messages[0] if self._requested is None else as_reply(turn.action)
+        message = turn.action.messages[0] if self._requested is None else as_reply(turn.action, self._stop)
         if turn.sent is not None:
             message = replace(message, content=turn.sent)
         whole = message.tool_calls or self.env.reads_reasoning

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from agentgym.agents.agent import Agent
 from agentgym.agents.model_agent import ModelAgent
-from agentgym.core.messages import ChatReply, ChatRequest, Message, before_stop
+from agentgym.core.messages import ChatReply, ChatRequest, Message, before_stop, first_stop
 from agentgym.core.tree import Node, Usage
 
 
@@ -28,11 +28,12 @@ def cut_at_stop(action: Node, stop: Sequence[str]) -> Node:
     content = before_stop(message.content, stop)
     if action.tokens or content == message.content:
         return action
-    message = replace(message, content=content)
-    return replace(action, messages=(message,), text=message.text, stop_reason="stop")
+    # As with a model's tokens, the stop string is in the text and not in the message.
+    written = replace(message, content=f"{content}{first_stop(message.content, stop)}")
+    return replace(action, messages=(replace(message, content=content),), text=written.text, stop_reason="stop")
 
 
-def as_reply(action: Node) -> ChatReply:
+def as_reply(action: Node, stop: Sequence[str] = ()) -> ChatReply:
     [message] = action.messages
     usage = action.usage or Usage(0, 0)
     return ChatReply(
@@ -43,4 +44,6 @@ def as_reply(action: Node) -> ChatReply:
         prompt_tokens=usage.input_tokens,
         completion_tokens=usage.output_tokens,
         cut_short=action.stop_reason == "length",
+        withheld=action.stop_reason == "content_filter",
+        stop_string=first_stop(action.text, stop),
     )

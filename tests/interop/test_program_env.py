@@ -66,6 +66,22 @@ def test_a_command_gets_its_task_as_text_and_neither_the_answer_nor_the_users_ke
     assert environment["OPENAI_API_KEY"] != json.loads(second)[2]["OPENAI_API_KEY"]
 
 
+@pytest.mark.parametrize("kept", [[], ["ANTHROPIC_API_KEY", "OPENAI_AGENTS_DISABLE_TRACING"]], ids=["usual", "kept"])
+def test_a_command_is_pointed_away_from_anthropic_and_from_tracing_unless_the_user_keeps_those(monkeypatch, kept):
+    own = {"ANTHROPIC_API_KEY": "own-key", "ANTHROPIC_AUTH_TOKEN": "own-token", "ANTHROPIC_BASE_URL": "own-url"}
+    own |= {"OPENAI_AGENTS_DISABLE_TRACING": "0"}
+    for name, value in (own | {"A_COPY": "own-key"}).items():
+        monkeypatch.setenv(name, value)
+    episode = play(command("ask(json.dumps(dict(os.environ)))"), options={"keep_env": kept})
+    given = json.loads(episode.prompt.messages[0].content)
+    usual = {
+        "ANTHROPIC_API_KEY": given["OPENAI_API_KEY"],
+        "ANTHROPIC_BASE_URL": given["OPENAI_BASE_URL"],
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    }
+    assert {name: given[name] for name in [*own, "A_COPY"] if name in given} == (own if kept else usual)
+
+
 @pytest.mark.parametrize(
     ("code", "options", "rollout", "ending", "errors"),
     [
@@ -148,7 +164,7 @@ def test_the_server_refuses_bad_requests_and_goes_on_and_is_gone_afterwards():
             seen["replies"] = [http.post(url, content=content) for content in bad] + [
                 http.post(url, json=good | {"max_tokens": 0}),
                 http.post(url, json=good, headers={"Authorization": "Bearer other"}),
-                http.post(f"{base_url}/responses", json=good),
+                http.post(f"{base_url}/embeddings", json=good),
             ]
         with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
             seen["models"], seen["url"] = [m.id for m in [*client.models.list(), client.models.retrieve("m")]], url

@@ -1,9 +1,13 @@
 """Finds where a program's request belongs among the replies that it has had."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from agentgym.core.messages import ChatRequest, Message, Schema, ToolCall
-from agentgym.interop.proxy.chat_protocol import write_arguments
+from agentgym.interop.proxy.protocol import function_as_read_back
+
+Reply = TypeVar("Reply", bound=Message)
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,17 @@ class History:
     def __len__(self) -> int:
         return len(self._exchanges)
 
-    def add(self, request: ChatRequest, reply: Message) -> Message:
-        """Record a turn. Returns the reply with call ids that no other turn has, since programs rely on that."""
+    def add(
+        self, request: ChatRequest, reply: Reply, as_read_back: Callable[[ToolCall], ToolCall] = function_as_read_back
+    ) -> Reply:
+        """Record a turn. Returns the reply with call ids that no other turn has, since programs rely on that.
+
+        `as_read_back` gives a call as it will be when the client repeats it.
+        """
         # Nine letters and digits, which is what the strictest chat templates take.
         calls = [replace(call, id=f"call{self._calls + n:05d}") for n, call in enumerate(reply.tool_calls)]
         self._calls += len(calls)
-        sent = replace(reply, tool_calls=tuple(map(_as_read_back, calls)))
+        sent = replace(reply, tool_calls=tuple(map(as_read_back, calls)))
         echoes = [_key(replace(sent, content=reply.content + stop)) for stop in ("", *request.stop)]
         ids = [call.id for call in reply.tool_calls]
         self._exchanges.append(_Exchange(list(map(_key, request.messages)), request.tools, echoes, ids))
@@ -60,10 +69,6 @@ class History:
             for message in request.messages[count + 1 :]
         )
         return replace(request, messages=added, after=turn)
-
-
-def _as_read_back(call: ToolCall) -> ToolCall:
-    return ToolCall.from_raw(call.name or "unknown", write_arguments(call))
 
 
 def _key(message: Message) -> object:

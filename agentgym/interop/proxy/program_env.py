@@ -2,35 +2,42 @@
 
 import asyncio
 import copy
+import functools
+import json
 import math
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentgym.base.access import Access
-from agentgym.base.errors import ConfigError, InfrastructureError, require_extra, suggest
+from agentgym.base.errors import ConfigError, InfrastructureError, require_extra, suggest, warn_once
 from agentgym.base.validation import Seconds, Switch, validate
-from agentgym.core.messages import Action, Message, observation_entry, observation_text
+from agentgym.core.messages import Action, ChatRequest, Message, observation_entry, observation_text
 from agentgym.core.tasks import Data, Task, load_tasks, prompt_as_text, task_images
 from agentgym.gym import grading
 from agentgym.gym.env import Env, Info, Start, Step, not_running
+from agentgym.gym.token_counter import TokenCounter, offered_counter
 from agentgym.interop.proxy.chat_history import History
-from agentgym.interop.proxy.chat_protocol import as_sent, completion
 from agentgym.interop.proxy.programs import Exit, ProgramInput, ProgramSource, read_program
+from agentgym.interop.proxy.protocol import as_sent
 from agentgym.interop.proxy.server import MAX_REQUEST_BYTES, PendingRequest, Proxy
 from agentgym.interop.web import running
 
+_CHARS_PER_TOKEN = 4
+
 
 class ProgramEnv(Env):
-    """Runs your own agent program on each task, with the model under training behind its `openai` client.
+    """Runs your own agent program on each task, with the model under training behind its client.
 
-    Each chat request that the program makes is an observation, and the model's action is the reply. When the program
-    ends, its output is graded. If it crashes after a reply or passes `timeout`, the episode fails with no reward.
+    The program may use OpenAI's chat completions or Responses API, or Anthropic's Messages API. Each request that it
+    makes is an observation, and the model's action is the reply. When the program ends, its output is graded. If it
+    crashes after a reply or passes `timeout`, the episode fails with no reward.
     The program runs with your own rights and in no sandbox. This class needs the `serve` extra.
 
     Args:
         program: A command, which reads the prompt from standard input or as an argument `"{prompt}"` and prints
-            its answer. It finds the model through `OPENAI_BASE_URL` and `OPENAI_API_KEY`. The program may also be
+            its answer. It finds the model through `OPENAI_BASE_URL` and `OPENAI_API_KEY`, or `ANTHROPIC_BASE_URL`
+            and `ANTHROPIC_API_KEY`. The program may also be
             `function(prompt, base_url, api_key)`, sync or async, which returns the answer, or such a function's
             import path, as in `"agent.py:run"`. If the tasks have pictures, a function gets them as its keyword
             `images`, and a command finds their paths as JSON in `AGENTGYM_IMAGES`.
@@ -53,7 +60,7 @@ class ProgramEnv(Env):
     blocking = False
     """Steps only wait for the program, so they run on the event loop."""
     reads_reasoning = True
-    """The program gets the model's reasoning, as `reasoning_content`."""
+    """The program gets the model's reasoning, in the form that its API has for that."""
 
     def __init__(
         self,
@@ -91,8 +98,8 @@ class ProgramEnv(Env):
         """Start the program on a task, and return its first request as the observation."""
         await self.aclose()
         _, info = await super().areset(seed=seed, options=options)
-        self._proxy = Proxy()
         self._history = History()
+        self._proxy = Proxy(functools.partial(_count_tokens, self._history, offered_counter()))
         self._gave_up = False
         self._run = asyncio.create_task(self._serve(self._proxy, self.task))
         event = await self._next()
@@ -111,8 +118,8 @@ class ProgramEnv(Env):
         waiting, self._waiting = self._waiting, None
         if waiting is None:
             raise not_running()
-        reply = self._history.add(waiting.asked.request, as_sent(message, waiting.asked))
-        waiting.answer(completion(reply, waiting.asked, f"chatcmpl-{len(self._history)}"))
+        reply = self._history.add(waiting.asked.request, as_sent(message, waiting.asked), waiting.api.as_read_back)
+        waiting.answer(waiting.api.write(reply, waiting.asked, len(self._history)))
         event = await self._next()
         if isinstance(event, PendingRequest):
             observation, info = self._observe(event)
@@ -144,8 +151,9 @@ class ProgramEnv(Env):
 
     async def _serve(self, proxy: Proxy, task: Task) -> Exit:
         key = f"sk-agentgym-{secrets.token_hex(16)}"
+        access = Access(token=key, max_bytes=MAX_REQUEST_BYTES)
         try:
-            async with running(proxy, Access(token=key, max_bytes=MAX_REQUEST_BYTES)) as url:
+            async with running(proxy, access, error_body=proxy.error_body) as url:
                 try:
                     given = ProgramInput(prompt_as_text(task), self._shown(task), f"{url}/v1", key, task_images(task))
                     return await self._program.run(given)
@@ -190,6 +198,17 @@ class ProgramEnv(Env):
         finally:
             self._grading = False
         return {"outcome_rewards": outcome, "success": success}
+
+
+def _count_tokens(history: History, counter: TokenCounter | None, request: ChatRequest) -> int:
+    if counter is not None:
+        return counter(history.place(request))
+    warn_once(
+        "The program asked for a count of tokens, and the agent has no tokenizer here. It is given an estimate of "
+        f"one token for every {_CHARS_PER_TOKEN} characters, without pictures. A local model gives exact counts."
+    )
+    text = observation_text(request.messages) + "".join(map(json.dumps, request.tools))
+    return math.ceil(len(text) / _CHARS_PER_TOKEN)
 
 
 def _names(option: str, names: object) -> list[str]:

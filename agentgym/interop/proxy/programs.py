@@ -31,6 +31,8 @@ _SHOWN_CHARS = 1000
 _PROMPT = "{prompt}"
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
 _WITHHELD = re.compile(r"^(AZURE_)?OPENAI_|API_?KEY|^AGENTGYM_TOKEN$", re.IGNORECASE)
+_ANTHROPIC_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+_ANTHROPIC_SERVER = ("ANTHROPIC_API_BASE", "ANTHROPIC_API_URL", "ANTHROPIC_CUSTOM_HEADERS")
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,10 @@ class FunctionProgram:
 
 class CommandProgram:
     killable = True
-    advice = "It must take its server from OPENAI_BASE_URL and OPENAI_API_KEY, as openai.OpenAI() does."
+    advice = (
+        "It must take its server from OPENAI_BASE_URL and OPENAI_API_KEY, as openai.OpenAI() does, or from "
+        "ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY, as anthropic.Anthropic() does."
+    )
 
     def __init__(self, source: object, keep_env: Sequence[str]) -> None:
         try:
@@ -134,14 +139,22 @@ class CommandProgram:
         return Exit(crash=f"ended with status {status}\n{output.text(2)[-_SHOWN_CHARS:]}".strip())
 
     def _environment(self, given: ProgramInput) -> dict[str, str]:
-        real_key = os.environ.get("OPENAI_API_KEY") or None
+        withheld = {name for name in os.environ if _WITHHELD.search(name)}
+        real_keys = {os.environ.get(name) for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")} - {""}
+        for_anthropic: dict[str, str] = {}
+        if not any(name in self._keep_env for name in _ANTHROPIC_KEYS):  # or it means to reach Anthropic itself
+            withheld |= {*_ANTHROPIC_KEYS, *_ANTHROPIC_SERVER}
+            for_anthropic = {"ANTHROPIC_BASE_URL": given.base_url, "ANTHROPIC_API_KEY": given.api_key}
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if name in self._keep_env or not (_WITHHELD.search(name) or value == real_key)
+            if name in self._keep_env or not (name in withheld or value in real_keys)
         }
+        # Otherwise the Agents SDK sends every episode to OpenAI, whatever its base URL is.
+        inherited.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
         direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
         return inherited | {
+            **for_anthropic,
             "OPENAI_BASE_URL": given.base_url,
             "OPENAI_API_BASE": given.base_url,  # the name that LangChain and LiteLLM read
             "OPENAI_API_KEY": given.api_key,
