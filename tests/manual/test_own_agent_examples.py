@@ -1,4 +1,4 @@
-"""The programs in agents/programs, which use only the `openai` package."""
+"""The programs in agents/programs that use only the `openai` package."""
 
 import ast
 import json
@@ -22,7 +22,7 @@ from tests.support.chat_server import chat_server, completion, refusal
 from tests.support.paths import ROOT
 
 ENV = f"{ROOT}/trainers/own_agent.py:OwnLookup-v0"
-PROGRAMS = sorted(ROOT.glob("agents/programs/*.py"))
+PROGRAMS = [ROOT / "agents" / "programs" / name for name in ("compacting.py", "lookup.py")]
 
 
 def careful(messages, tools):
