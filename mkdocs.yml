@@ -41,6 +41,7 @@ nav:
       - plugins.md
       - checkpoints.md
       - scaling.md
+      - other-trainers.md
   - Evaluation:
       - evaluation.md
       - tau2-and-bfcl.md

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from agentgym.interop.mcp.env import McpEnv
     from agentgym.interop.openenv.remote_env import RemoteEnv
     from agentgym.interop.openenv.serve import serve
+    from agentgym.interop.other_trainers.trl import for_trl
+    from agentgym.interop.other_trainers.verl import for_verl
     from agentgym.interop.proxy.program_env import ProgramEnv
     from agentgym.models.merge import merge
     from agentgym.rollout.collect import collect
@@ -78,6 +80,8 @@ __all__ = [
     "evaluate",
     "explain",
     "export",
+    "for_trl",
+    "for_verl",
     "fork",
     "list_envs",
     "load_tasks",
@@ -121,6 +125,8 @@ _LAZY = {
     "Model": "agents.roles.model",
     "view": "viewer.view",
     "export": "viewer.export",
+    "for_trl": "interop.other_trainers.trl",
+    "for_verl": "interop.other_trainers.verl",
     "serve": "interop.openenv.serve",
     "RemoteEnv": "interop.openenv.remote_env",
     "McpEnv": "interop.mcp.env",
