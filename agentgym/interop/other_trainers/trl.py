@@ -16,7 +16,6 @@ from agentgym.core.tasks import Task
 from agentgym.gym.registry import EnvSource
 from agentgym.gym.tool_env import ToolEnv
 from agentgym.gym.tools.offer import tool_names
-from agentgym.gym.wrappers import innermost
 from agentgym.interop.other_trainers.lent_env import LentEnv, task_seed
 from agentgym.interop.other_trainers.trl_environment import environment_factory, episode_reward
 from agentgym.interop.other_trainers.trl_episode import TrlEpisode
@@ -121,10 +120,9 @@ async def _try_task(lent: LentEnv, task: Task, seed: int, text_tool: str | None)
 
 
 async def _goes_on_after_text(episode: TrlEpisode) -> bool:
-    inner = innermost(episode.env)
-    if inner._gym_asks_models:
+    if episode.inner._gym_asks_models:
         return True
-    if isinstance(inner, ToolEnv):  # text is its final answer, which may take long to grade
+    if isinstance(episode.inner, ToolEnv):  # text is its final answer, which may take long to grade
         return False
     move = episode.env.random_action(np.random.default_rng(0))  # a game may end at text that is no move
     await episode.step(Message("assistant", move if isinstance(move, str) else "Hello."))

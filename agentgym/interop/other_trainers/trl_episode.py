@@ -14,6 +14,7 @@ from agentgym.base.errors import warn_once
 from agentgym.chat.formats import attempts_a_call
 from agentgym.core.messages import Message, Schema, ToolCall
 from agentgym.gym.env import Env
+from agentgym.gym.mix import Mix
 from agentgym.gym.steps import StepResult
 from agentgym.gym.wrappers import innermost
 from agentgym.interop.other_trainers.lent_env import LentEnv
@@ -40,6 +41,14 @@ class TrlEpisode:
     @property
     def env(self) -> Env:
         return self._attempt.env
+
+    @property
+    def inner(self) -> Env:
+        """The environment inside any wrappers and any mix."""
+        inner = innermost(self.env)
+        while isinstance(inner, Mix):
+            inner = innermost(inner._playing)
+        return inner
 
     @property
     def prompt(self) -> Sequence[Message]:
@@ -70,7 +79,7 @@ class TrlEpisode:
         self._in_play.enter_context(self._lent.in_play())
         await self._attempt.go_to(None)
         self._lent.check_has_one_seat(self._setup.seating)
-        if isinstance(innermost(self.env), ProgramEnv):
+        if isinstance(self.inner, ProgramEnv):
             raise self._lent.refusal("is a program that writes its own prompts")
         self._refuse_pictures(self.prompt)
 
@@ -150,7 +159,7 @@ class TrlEpisode:
 
     def _as_read(self, actions: Sequence[Message]) -> list[object]:
         """What the reward can depend on. Only a grader that reads the transcript sees the text beside a call."""
-        reads_transcript = bool(getattr(innermost(self.env), "_transcript", None))
+        reads_transcript = bool(getattr(self.inner, "_transcript", None))
         return [
             (action.tool_calls, action.content if reads_transcript or not action.tool_calls else "")
             for action in actions
@@ -158,9 +167,8 @@ class TrlEpisode:
 
     def _can_play_again(self) -> bool:
         """A second play must find the same state and the same answers, and repeat no call that timed out."""
-        inner = innermost(self.env)
         holds_its_state = self.env.forkable or self.env.replayable
-        return holds_its_state and not inner._gave_up and not inner._gym_asks_models
+        return holds_its_state and not self.inner._gave_up and not self.inner._gym_asks_models
 
     def _refuse_pictures(self, messages: Sequence[Message]) -> None:
         if any(message.images for message in messages):
