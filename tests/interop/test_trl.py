@@ -376,7 +376,7 @@ def test_a_mix_has_the_tools_of_each_part_and_warns_of_its_weights():
     ("env", "options", "error"),
     [
         ("GuessNumber-v0", {}, r'GuessNumber-v0 goes on after a reply in plain text.*text_tool="say"'),
-        ("TicTacToe-v0", {"env_options": {"opponent": "random"}}, "goes on after a reply in plain text"),
+        ("KuhnPoker-v0", {}, "goes on after a reply in plain text"),
         ("TicTacToe-v0", {"env_options": {"opponent": "policy"}}, "several seats.*Name an opponent"),
         ("FrozenLake-v0", {"env_options": {"observation": "image"}}, "shows pictures.*agentgym.train"),
         (str(ROOT / "envs/support.py"), {}, 'no model with the role "(user|judge)"'),

@@ -53,7 +53,7 @@ class LentEnv:
         """The tasks of "train", and those of "heldout" if there are any."""
         splits = {name: list(self.info.tasks.split(name)) for name in ("train", "heldout")}
         if not splits["train"]:
-            raise ConfigError(f"Every task of {self.info.name} is held out. Change its heldout option.")
+            raise ConfigError(f"Every task of {self.info.name} is held out. Give it some tasks to train on.")
         if by_part(splits["train"]):
             warn_once(
                 f"{self.trainer} draws every row equally often, so the weights of the mix have no effect. "

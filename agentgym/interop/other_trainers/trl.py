@@ -120,7 +120,8 @@ async def _try_task(lent: LentEnv, task: Task, seed: int, text_tool: str | None)
 
 
 async def _goes_on_after_text(episode: TrlEpisode) -> bool:
-    if episode.inner._gym_asks_models:
+    # A game for several players may end after one move in some deals and go on in others.
+    if episode.inner._gym_asks_models or episode.inner._gym_seating:
         return True
     if isinstance(episode.inner, ToolEnv):  # text is its final answer, which may take long to grade
         return False
