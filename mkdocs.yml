@@ -13,6 +13,7 @@ nav:
   - Start:
       - index.md
       - tutorial.md
+      - first-project.md
       - glossary.md
   - Environments:
       - environments.md

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import agentgym
+from agentgym.base.errors import ConfigError
 from agentgym.base.terminal import printable
 from agentgym.cli import evaluation, serving, viewing
 from agentgym.cli.arguments import (
@@ -46,6 +48,26 @@ def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass
+
+
+@app.command()
+def init(
+    name: Annotated[
+        str, typer.Argument(help="The project's folder, which gives it its name. It may be a path, or a dot.")
+    ],
+    template: Annotated[str, typer.Option(help="tools, sql, conversation or sandbox.")] = "tools",
+) -> None:
+    """Start a project: a package with an environment, tasks, a recipe, a suite and tests."""
+    from agentgym.projects.writing import write_project
+
+    if not name:  # as from a shell variable that is not set. Path would take it for the working folder.
+        raise ConfigError('The name is empty. Give one, or "." for the working folder.')
+    folder = Path(name).expanduser()
+    names = write_project(folder, template)
+    print(printable(f"Wrote the package {names.module}, with the environment {names.env}-v0. Try it:\n"))
+    if not folder.samefile("."):
+        print(printable(f"  cd {shlex.quote(str(folder))}"))
+    print(f"  agentgym check {names.module}:{names.env}-v0\n\nIts README.md has the next commands.")
 
 
 @app.command("list")

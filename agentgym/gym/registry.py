@@ -171,15 +171,23 @@ def _resolve(reference: str) -> str:
     if reference.endswith(".py"):
         reference += ":"  # a file with no id stands for the one environment that it registers
     source, _, id = reference.rpartition(":")
+    is_plain_folder = False
     if source:
-        file = getattr(load_module(source), "__file__", None)
+        module = load_module(source)
+        file = getattr(module, "__file__", None)
         own = [known for known, entry in _entries.items() if file and entry.file == Path(file).resolve()]
         if not id and len(own) == 1:
             return own[0]
         if not id:
             raise ConfigError(f"{source} registers {', '.join(own) or 'nothing'}. Name one as {source}:Id.")
+        is_plain_folder = file is None and hasattr(module, "__path__")
     if id not in _entries:
         _load_entry_points()
+    if id not in _entries and is_plain_folder:
+        raise ConfigError(
+            f'"{source}" is a folder with no __init__.py, so it does not register {id}. '
+            "If it is a project's folder, run the command inside it, or install the project."
+        )
     if id not in _entries:
         example = f"{id}.py" if Path(f"{id}.py") in Path().glob("*.py") else "path/to/file.py:Id"
         own_file = "" if source else f' For one in your own file, write "{example}".'
