@@ -29,6 +29,7 @@ nav:
       - catalogue.md
       - interop.md
       - own-agent.md
+      - inspect.md
   - Training:
       - training.md
       - recipes.md

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from agentgym.evaluation.replay.regrade import regrade
     from agentgym.evaluation.report.report import report
     from agentgym.gym.check.check import check
+    from agentgym.interop.inspect.env import InspectEnv
     from agentgym.interop.mcp.env import McpEnv
     from agentgym.interop.openenv.remote_env import RemoteEnv
     from agentgym.interop.openenv.serve import serve
@@ -58,6 +59,7 @@ __all__ = [
     "ForkError",
     "Image",
     "InfrastructureError",
+    "InspectEnv",
     "Judge",
     "McpEnv",
     "Message",
@@ -129,6 +131,7 @@ _LAZY = {
     "for_verl": "interop.other_trainers.verl",
     "serve": "interop.openenv.serve",
     "RemoteEnv": "interop.openenv.remote_env",
+    "InspectEnv": "interop.inspect.env",
     "McpEnv": "interop.mcp.env",
     "ProgramEnv": "interop.proxy.program_env",
 }

@@ -17,6 +17,7 @@ for _id, _factory, _needs in [
     ("GuessNumber-v0", "envs.games.guess_number:GuessNumber", []),
     ("GuessNumber-v1", "envs.games.guess_number:GuessNumberV1", []),
     ("Household-v0", "envs.household.env:Household", []),
+    ("Inspect-v0", "interop.inspect.env:InspectEnv", ["task", "extra:inspect"]),
     ("JudgePairs-v0", "envs.judge_pairs.env:JudgePairs", []),
     ("KuhnPoker-v0", "envs.matches.kuhn_poker:KuhnPoker", []),
     ("LongContext-v0", "envs.search.long_context:LongContext", ["extra:search"]),

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import agentgym
 
-NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs()}
+# One that needs a task runs the user's own code, and has no oracle. It is tested in tests/interop.
+NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs() if "task" not in env["needs"]}
 LIGHT = [id for id, needs in NEEDS.items() if not {"data", "sandbox", "chromium"} & set(needs)]
 SANDBOXED = [id for id, needs in NEEDS.items() if "sandbox" in needs]
 NEWEST = list({id.rpartition("-v")[0]: id for id in sorted(NEEDS)}.values())

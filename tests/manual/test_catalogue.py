@@ -14,7 +14,8 @@ from agentgym.gym.registry import newest_version
 from tests.support.paths import ROOT
 
 PAGE = (ROOT / "docs/catalogue.md").read_text(encoding="utf-8")
-NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs()}
+# One that needs a task runs the user's own code, and has a page of its own.
+NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs() if "task" not in env["needs"]}
 NEWEST = [id for id in NEEDS if id == newest_version(id)]
 
 

@@ -18,7 +18,7 @@ DOCS = ROOT / "docs"
 every_page = pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] if page.stem in ("own-agent", "environments") else [])
+        pytest.param(page, marks=[pytest.mark.slow] if page.stem in ("inspect", "own-agent", "environments") else [])
         for page in (ROOT / "README.md", *sorted(DOCS.rglob("*.md")))
     ],
     ids=lambda page: page.relative_to(ROOT).as_posix().removeprefix("docs/"),
