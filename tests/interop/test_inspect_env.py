@@ -172,7 +172,7 @@ def talk():
     return Task([Sample("Go.")], solver=solver, scorer=judged(), config=GenerateConfig(max_tokens=5, temperature=0))
 """
     (tmp_path / "talk.py").write_text(source)
-    recipe = {"model": tiny_model, "env": {"name": "Inspect-v0", "task": f"{tmp_path}/talk.py@talk", "heldout": 0}}
+    recipe = {"model": tiny_model, "env": {"id": "Inspect-v0", "task": f"{tmp_path}/talk.py@talk", "heldout": 0}}
     keys = {"steps": 1, "tasks_per_step": 1, "sampler": {"name": "chain", "samples": 3}, "rollout.temperature": 0.7}
     run = agentgym.train(recipe, keys | {"models.grader": tiny_model}, out=tmp_path / "run", progress=False)
     metrics = run.metrics[-1]

@@ -69,7 +69,7 @@ class SampleScores:
         number = _number(self._values[found]) if found in self._values else None
         if number is not None and not math.isfinite(number):
             score = self._scores.get(found.partition("/")[0])
-            reason = f" It says: {score.explanation:.200}" if score and score.explanation else ""
+            reason = f" It says: {score.explanation!r:.200}" if score and score.explanation else ""
             raise InfrastructureError(f'The Inspect scorer left "{name}" unscored.{reason}')
         if name not in self._values:
             raise ConfigError(f'reward: the Inspect task gave no score "{name}". {suggest(name, self._values)}')
