@@ -66,7 +66,7 @@ def test_history_that_is_sent_back_extends_the_sampled_tokens(stream, thinks):
         options = {"tools": [ECHO]} | ({"thinking": {"type": "adaptive"}} if thinks else {})
         first = ask(client, [GO], stream, system="RULES", **options)
         one, two = first.content[-2:]
-        outputs = user(result(one, [{"type": "text", "text": "one"}]), result(two, "two", is_error=True))
+        outputs = user(result(one, [{"type": "text", "text": "one"}]), result(two, "errors.txt", is_error=True))
         system = [{"type": "text", "text": "RULES", "cache_control": {"type": "ephemeral"}}]
         replies.extend([first, ask(client, [GO, repeated(first), outputs], stream, system=system, **options)])
 
@@ -82,7 +82,7 @@ def test_history_that_is_sent_back_extends_the_sampled_tokens(stream, thinks):
         tokenize=False,
         add_generation_prompt=True,
     )
-    assert texts[1] == texts[0] + TWO_CALLS + results("one", "Error: two")
+    assert texts[1] == texts[0] + TWO_CALLS + results("one", "Error: errors.txt")
     assert is_one_sequence(episode)
     assert episode.turns[0].errors == ["raised"]
     assert [reply.usage.input_tokens for reply in replies] == [len(request.tokens) for request in requests]

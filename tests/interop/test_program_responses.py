@@ -5,11 +5,13 @@ import json
 import openai
 import pytest
 
+import agentgym
 from agentgym import ConfigError, Image, ToolCall
 from agentgym.core.completion import Completion
 from tests.interop.test_program_pictures import pictures_seen, png
 from tests.support import models
 from tests.support.chat_server import chat_server, completion
+from tests.support.endpoints import Doubling
 from tests.support.programs import (
     BROKEN_CALL,
     PARAMETERS,
@@ -64,7 +66,8 @@ def test_each_way_of_sending_history_back_extends_the_sampled_tokens(stream, his
             bare = [call.model_dump(include={"type", "call_id", "name", "arguments"}) for call in calls]
             earlier = [GO, *bare, {"role": "assistant", "content": text.content[0].text}]
         elif history == "references":
-            earlier = [GO, *({"type": "item_reference", "id": item.id} for item in first.output)]
+            earlier = [GO, *({"id": item.id} for item in first.output)]
+            earlier[-1]["type"] = "item_reference"  # which the others may leave out
         else:
             earlier = []
             options["previous_response_id"] = first.id
@@ -141,6 +144,16 @@ def test_replies_that_are_cut_empty_or_unreadable_are_marked_and_keep_their_toke
     assert requests[0].max_tokens == 99
 
 
+def test_a_reply_in_text_and_a_call_in_the_very_next_reply_stay_two_replies():
+    def talk(responses):
+        items = [GO, *ask(responses, input=[GO], tools=[ECHO]).output]
+        [call] = ask(responses, input=items, tools=[ECHO]).output
+        ask(responses, input=[*items, call, result(call, "one")], tools=[ECHO])
+
+    replies = iter(["My plan.", ToolCall("echo"), "Done."])
+    assert is_one_sequence(play_in_text(program(talk), lambda messages, tools: next(replies)))
+
+
 def test_a_reply_that_an_endpoint_withheld_is_incomplete():
     def talk(responses):
         assert ask(responses, input="Go.").incomplete_details.reason == "content_filter"
@@ -198,7 +211,8 @@ def test_what_cannot_take_effect_is_refused_by_name_and_takes_no_turn():
         "input_file": {"input": user({"type": "input_file", "file_id": "file-1"})},
         "reads no file": {"input": user({"type": "input_image", "file_id": "file-1"})},
         "item_reference": {"input": [{"type": "item_reference", "id": "msg_9"}]},
-        "input.*role": {"input": [{"role": "king", "content": "a"}]},
+        r"input\.0\.message\.role: ": {"input": [{"role": "king", "content": "a"}]},
+        "needs its text": {"input": user({"type": "input_text", "content": "Go."})},
         "no message": {"input": []},
     }
 
@@ -221,3 +235,26 @@ def test_a_hosted_tool_or_a_websocket_stops_the_run_and_is_not_blamed_on_the_mod
         play_in_text(program(with_a_hosted_tool))
     with pytest.raises(ConfigError, match="does not support WebSockets"):
         play_in_text(program(lambda responses: responses.connect().enter()))
+
+
+def test_our_own_client_plays_an_episode_with_a_call_through_our_own_proxy(monkeypatch):
+    inner_episodes = []
+
+    def run(prompt, base_url, api_key):
+        monkeypatch.setenv("OPENAI_API_KEY", api_key)
+        [tree] = agentgym.collect(Doubling, {"name": f"{base_url}/responses", "model": "m"}, retries=0)
+        inner_episodes.extend(tree.episodes)
+        return "x"
+
+    doubling = '<think>hm</think>Wait.<tool_call>{"name":"double",  "arguments":{"number":2}}</tool_call><|im_end|>'
+    outer, requests, texts = play_in_tokens(run, doubling, "4<|im_end|>")
+    assert texts[1] == texts[0] + doubling + results("4")
+    assert is_one_sequence(outer)
+
+    [inner] = inner_episodes
+    [first] = inner.turns[0].action.messages
+    assert inner.success
+    assert (first.reasoning, first.content) == ("hm", "Wait.")
+    assert [(call.name, call.arguments) for call in first.tool_calls] == [("double", {"number": 2})]
+    assert [turn.action.usage.input_tokens for turn in inner.turns] == [len(request.tokens) for request in requests]
+    assert inner.turns[1].action.dropped_fields == ("seed",)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypeAlias
@@ -100,7 +101,7 @@ class _ToolResult(BaseModel):
         message = _with_content(Message("tool", call_id=self.tool_use_id), self.content or "", pictures)
         if not self.is_error:
             return message
-        if not message.content.lower().startswith("error"):  # no chat template has a place for the flag
+        if not re.match(r"error\b", message.content, re.IGNORECASE):  # no chat template has a place for the flag
             message = with_text(message, f"Error: {message.content}")
         return replace(message, error="raised")
 

@@ -103,7 +103,8 @@ def validated(kind: type[Body], raw: Json) -> Body:
         return kind.model_validate(raw)
     except ValidationError as error:
         problem = max(error.errors(), key=lambda found: len(found["loc"]))
-        raise BadRequest(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+        place = [str(step) for step in problem["loc"] if "[" not in str(step)]  # without pydantic's names for types
+        raise BadRequest(f"{'.'.join(place)}: {problem['msg']}.") from None
 
 
 def refuse_options(raw: Json, harmless: Mapping[str, Collection[Any]]) -> None:
@@ -123,18 +124,16 @@ def warn_of_others(raw: Json, known: Collection[str]) -> None:
             warn_once(f"The proxy does not know the option {name!r:.40}, and ignores it. Leave it out of the request.")
 
 
-def of_types(what: str, *types: str, default: str | None = None) -> BeforeValidator:
+def of_types(what: str, *types: str) -> BeforeValidator:
     """A validator that refuses an object of any other `type` by name, before its fields can fail as malformed."""
 
     def check(value: object) -> object:
-        if not isinstance(value, dict):
-            return value
-        given = value.get("type") or default
+        given = value.get("type") if isinstance(value, dict) else None
         if given is not None and given not in types:
             raise Unsupported(
                 f"The proxy does not support {what} of type {given!r:.40}. Use only these types: {', '.join(types)}."
             )
-        return value | {"type": given}
+        return value
 
     return BeforeValidator(check)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from agentgym.core.images.content import Part
 from agentgym.core.messages import ChatReply, ChatRequest, Message, Schema, ToolCall
@@ -62,15 +62,18 @@ _REPEATED: Json = {
 
 class _Part(BaseModel):
     type: str
-    text: str = ""
-    refusal: str = ""
+    text: str | None = None
+    refusal: str | None = None
     image_url: str | None = None
     file_id: str | None = None
 
     def read(self, pictures: Pictures) -> Part:
         if self.type == "input_image":
             return pictures.read(self.image_url or self.file_id or "")
-        return self.text or self.refusal
+        text = self.refusal if self.type == "refusal" else self.text
+        if text is None:
+            raise BadRequest(f"input: a part of type {self.type!r} needs its text.")
+        return text
 
 
 _Content: TypeAlias = (
@@ -110,10 +113,18 @@ class _Reference(BaseModel):
     id: str
 
 
+def _with_type(item: object) -> object:
+    """A message and a reference may both leave out their type."""
+    if not isinstance(item, dict) or item.get("type"):
+        return item
+    is_reference = "id" in item and "role" not in item
+    return item | {"type": "item_reference" if is_reference else "message"}
+
+
 _Item: TypeAlias = _MessageItem | _CallItem | _ResultItem | _ReasoningItem | _Reference
 _ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
 _Items: TypeAlias = list[
-    Annotated[_Item, Field(discriminator="type"), of_types("an item", *_ITEM_TYPES, default="message")]
+    Annotated[_Item, Field(discriminator="type"), of_types("an item", *_ITEM_TYPES), BeforeValidator(_with_type)]
 ]
 
 
@@ -154,6 +165,8 @@ class ResponsesApi:
         """By a stored response's id, all that was said up to its end. Its instructions are no part of that."""
         self._items: dict[str, _Item] = {}
         """The stored responses' output, by each item's id."""
+        self._opening_calls: set[str] = set()
+        """The ids of the calls that began a reply with no text. Text just before one is an earlier reply's."""
 
     def read(self, raw: Json) -> ClientRequest:
         refuse_options(raw, _UNSUPPORTED)
@@ -207,6 +220,8 @@ class ResponsesApi:
             },
             **asked.options,
         }
+        if reply.tool_calls and not reply.content:
+            self._opening_calls.add(reply.tool_calls[0].id)
         if asked.options["store"]:
             self._store(whole, asked)
         return whole
@@ -247,7 +262,7 @@ class ResponsesApi:
                 messages.append(_with_content(Message("tool", call_id=item.call_id), item.output, self._pictures))
             elif isinstance(item, _CallItem):
                 call = ToolCall.from_raw(item.name, item.arguments, item.call_id)
-                if reply is None:
+                if reply is None or (reply.content and call.id in self._opening_calls):
                     messages.append(Message("assistant", tool_calls=(call,)))
                 else:
                     messages[-1] = replace(reply, tool_calls=(*reply.tool_calls, call))
