@@ -73,7 +73,7 @@ def evaluate(
     RolloutSettings.read(tables["rollout"])  # so that a stray key cannot be taken for one of the flags
     results = agentgym.evaluate(
         env,
-        nest({"name": agent} | tables["model"], max_splits=1),
+        _agent_table({"name": agent} | tables["model"]),
         data=data,
         out=out,
         resume=resume,
@@ -90,6 +90,14 @@ def _refuse_both(name: str, value: object, other_name: str, other_value: object)
     """Refuse two different values for a setting that has two spellings."""
     if value is not None and other_value is not None and value != other_value:
         raise ConfigError(f"{name} and {other_name} set the same thing, to {value} and {other_value}. Keep one.")
+
+
+def _agent_table(settings: dict[str, Any]) -> dict[str, Any]:
+    """The agent's table from its dotted keys. Only `extra_body` has further tables inside it."""
+    table = nest(settings, max_splits=1)
+    if isinstance(table.get("extra_body"), dict):
+        table["extra_body"] = nest(table["extra_body"])
+    return table
 
 
 def _tables(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -142,7 +150,7 @@ def blame(
     flags: dict[str, Any] = {"sample": sample, "samples": samples, "name": name, "limit": limit, "env": env, "out": out}
     tables = _tables(keywords(settings, "agent", "task", "model", *flags))
     RolloutSettings.read(tables["rollout"])  # so that a stray key cannot be taken for one of the flags
-    player = nest({"name": agent} | ({"model": model} if model else {}) | tables["model"], max_splits=1)
+    player = _agent_table({"name": agent} | ({"model": model} if model else {}) | tables["model"])
     options: dict[str, Any] = {"env_options": tables["env"], "models": model_tables(models), "progress": not as_json}
     found = agentgym.blame(run, task, player, **flags, **options, **tables["rollout"])
     if as_json:
@@ -219,7 +227,7 @@ def chat(
 
     tables = _tables(keywords(settings, "env", "task", "seed"))
     _refuse_both("MODEL", model, "model.name", tables["model"].get("name"))
-    agent = nest({"name": model} | tables["model"], max_splits=1)
+    agent = _agent_table({"name": model} | tables["model"])
     options = with_tables(env, tables["env"])
     with using_models(models):
         converse(agent, env, seed=seed, task=task, env_options=options, rollout=tables["rollout"])

@@ -15,8 +15,17 @@ from agentgym.agents.roles.roles import Roles
 from agentgym.agents.roles.settings import as_table
 from agentgym.base.concurrency import gather
 from agentgym.base.errors import ConfigError
+from agentgym.base.options import nest
 from agentgym.base.terminal import printable
-from agentgym.core.run_folder import ResumeRules, RunFolder, check_folder, check_unused, new_folder
+from agentgym.core.run_folder import (
+    ResumeRules,
+    RunFolder,
+    check_folder,
+    check_unused,
+    holds_run,
+    new_folder,
+    read_config,
+)
 from agentgym.core.tasks import Data
 from agentgym.core.tree import Episode, Tree
 from agentgym.evaluation.averages import AverageSettings, take_averages
@@ -95,6 +104,8 @@ def evaluate(
     price_list = read_prices(prices or {})
     refuse_scaffold_as_agent(agent)
     source = _stored_agent(agent, model)
+    if resume and holds_run(path):
+        source = _with_first_extra_body(source, path)
     options = dict(env_options or {})
     suite = find_suite(env)
     if suite:
@@ -156,6 +167,24 @@ def _stored_agent(agent: AgentSource, model: str | None) -> AgentSource:
         if endpoint.api is CHAT:
             del table["api"]  # as in evaluations that were stored before there was a choice
     return table
+
+
+def _with_first_extra_body(agent: AgentSource, path: Path) -> AgentSource:
+    """The command used to leave the dots in a field's name. All of an evaluation's requests must be alike."""
+    stored = read_config(path).get("evaluation", {}).get("agent")
+    if not (isinstance(agent, dict) and isinstance(stored, dict)):
+        return agent
+    first = stored.get("extra_body", {})
+    dotted = [name for name in first if "." in name]
+    if not dotted or nest(first) != agent.get("extra_body"):
+        return agent
+    _log.warning(
+        "%s began by sending %s with the dots in the field's name, and goes on so. The server has probably ignored "
+        "that. To send it as a table, choose another --out.",
+        path,
+        ", ".join(dotted),
+    )
+    return agent | {"extra_body": first}
 
 
 def _resume_rules(prefixes: Sequence[str]) -> ResumeRules:

@@ -260,3 +260,26 @@ def test_compact_calls_give_the_server_the_text_that_a_local_model_reads(tiny_mo
     assert (text, "tools" in first, first["stop"]) == (local.episodes[0].prompt.text, False, ["\n"])
     assert [message["content"] for message in second["messages"][-2:]] == ['lookup("A")', "No record of A."]
     assert remote.episodes[0].ending == "terminated"
+
+
+def test_a_field_inside_a_table_of_the_request_is_given_with_dots(cli, tmp_path):
+    extra = ["model.extra_body.chat_template_kwargs.enable_thinking=false", "model.extra_body.top_p=0.5"]
+    with chat_server(solver) as server:
+        command = ["eval", "Lookup-v0", *extra, "--agent", server.url, "--model", "m", "--limit", 1, "--out", tmp_path]
+        assert cli(*command)[0] == 0
+        assert cli(*command, "--resume")[0] == 0
+    first = server.bodies[0]
+    assert (first["chat_template_kwargs"], first["top_p"]) == ({"enable_thinking": False}, 0.5)
+    assert "chat_template_kwargs.enable_thinking" not in first
+
+
+def test_an_evaluation_that_began_with_a_dot_in_a_fields_name_goes_on_as_it_began(tmp_path, caplog):
+    as_once_stored = {"extra_body": {"a.b": 1}, "retries": 0}
+    with chat_server(in_turn(refusal(503, "Busy."), completion("Oslo"))) as server:
+        first = evaluate(server, tmp_path, agent=as_once_stored, retries=0, max_turns=1)
+        resumed = evaluate(server, tmp_path, agent={"extra_body": {"a": {"b": 1}}}, resume=True, max_turns=1)
+        with pytest.raises(ConfigError, match="cannot be resumed"):
+            evaluate(server, tmp_path, agent={"extra_body": {"a": {"b": 2}}}, resume=True, max_turns=1)
+    assert (first["errors"], resumed["errors"]) == (1, 0)
+    assert [(body.get("a.b"), body.get("a")) for body in server.bodies] == [(1, None)] * 2
+    assert "a.b" in caplog.text

@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentgym.base.errors import ConfigError
-from agentgym.base.options import nest
 from agentgym.models.served.replies import Reply, read_reply
 from agentgym.models.served.responses_replies import read_response
 from agentgym.models.served.responses_requests import write_request
 
-# Some servers pass over a field that they do not know, so these would have no effect.
 _NAMES_IN_RESPONSES = {
     "max_tokens": "max_output_tokens",
     "max_completion_tokens": "max_output_tokens",
@@ -35,7 +33,8 @@ class Api:
     write: Callable[[Mapping[str, Any]], dict[str, Any]]
     read: Callable[[Any, Mapping[str, Any]], Reply | None]
     """Takes the body of a reply, and the request as it was sent."""
-    read_extra_body: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
+    other_names: Mapping[str, str] = field(default_factory=dict)
+    """Its own names for fields of a chat completion's request."""
     own_fields: Mapping[str, Any] = field(default_factory=dict)
     """What it adds to each request for a reply."""
     lacks: frozenset[str] = frozenset()
@@ -43,13 +42,11 @@ class Api:
     lowest_limit: int = 1
     """The lowest limit on a reply's tokens that every server takes."""
 
-
-def _read_responses_extra_body(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Its usual options are inside tables, such as `reasoning.effort`, which a command gives as one key with a dot."""
-    for name, right_name in _NAMES_IN_RESPONSES.items():
-        if name in fields:
-            raise ConfigError(f"The Responses API has no field {name}. Set model.extra_body.{right_name} in its place.")
-    return nest(fields)
+    def check_extra_body(self, fields: Mapping[str, Any]) -> None:
+        """Some servers pass over a field that they do not know, so one under another API's name has no effect."""
+        for name, right_name in self.other_names.items():
+            if name in fields:
+                raise ConfigError(f"{self.route} has no field {name}. Set model.extra_body.{right_name} in its place.")
 
 
 CHAT = Api(
@@ -67,7 +64,7 @@ RESPONSES = Api(
     reply_key="output",
     write=write_request,
     read=read_response,
-    read_extra_body=_read_responses_extra_body,
+    other_names=_NAMES_IN_RESPONSES,
     # Episodes branch, and are resumed days later, so each request holds the whole conversation.
     own_fields={"store": False, "include": ["reasoning.encrypted_content"]},
     lacks=frozenset({"seed", "stop"}),

@@ -66,7 +66,8 @@ class Endpoint:
             raise ConfigError(f"{self.url} needs the name of a model that it serves. Add --model NAME.")
         self.settings = EndpointSettings.read(table)
         self.api = choose_api(self.settings.api, api_of_url)
-        self._extra_body = self.api.read_extra_body(self.settings.extra_body)
+        self._extra_body = self.settings.extra_body
+        self.api.check_extra_body(self._extra_body)
         self._key = _read_key(self.settings.api_key_env)
         self._tls = httpx.create_ssl_context()  # slow to make, so every request's client shares it
         self._adjustments = Adjustments(self.api, dropped=self.api.lacks.difference(self._extra_body))
