@@ -62,7 +62,10 @@ def init(
 
     if not name:  # as from a shell variable that is not set. Path would take it for the working folder.
         raise ConfigError('The name is empty. Give one, or "." for the working folder.')
-    folder = Path(name).expanduser()
+    try:
+        folder = Path(name).expanduser()
+    except RuntimeError:
+        raise ConfigError(f"There is no home folder {Path(name).parts[0]}. Write the path in full.") from None
     names = write_project(folder, template)
     print(printable(f"Wrote the package {names.module}, with the environment {names.env}-v0. Try it:\n"))
     if not folder.samefile("."):

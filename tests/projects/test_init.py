@@ -84,6 +84,7 @@ def test_an_awkward_name_is_spelt_as_each_tool_needs(cli, name, distribution, mo
         (["仓库"], "only the letters a to z"),
         (["c++"], "only the letters a to z"),
         (["_"], "only the letters a to z"),
+        (["~no-such-user/shop"], "There is no home folder ~no-such-user"),
         ([""], "The name is empty"),
         (["shop", "--template", "sqlite"], 'Did you mean "sql"?'),
     ],

@@ -101,6 +101,12 @@ def test_a_project_from_the_wheel_passes_its_tests_and_trains(
 
 
 @pytest.mark.slow
+def test_a_project_may_have_the_name_of_its_test_file(cli, tmp_path):
+    assert cli("init", tmp_path / "test-env")[0] == 0
+    run(sys.executable, "-m", "pytest", "-k", "test_the_reward", cwd=tmp_path / "test-env")
+
+
+@pytest.mark.slow
 def test_an_installed_project_is_found_by_its_id_and_brings_no_other_package(tools, tmp_path):
     run(tools / "agentgym", "init", "records", "--template", "sql", cwd=tmp_path)
     run(tools / "python", "-m", "pip", "install", "--no-index", "--no-build-isolation", "./records", cwd=tmp_path)
@@ -121,6 +127,15 @@ def test_a_model_takes_the_customers_place_as_the_readme_says(new_project, cli, 
         status, printed, error = cli(*arguments, *small, f"model={tiny_model}", "warm_start.steps=0")
     assert status == 0, printed + error
     assert server.bodies[0]["messages"][0]["content"].startswith("You are booking a table")
+
+    [evaluation] = [line for line in block.splitlines() if " eval " in line]
+    with chat_server(lambda body: completion("Never mind. ###STOP###")) as server:
+        endpoint = f"customer.name={server.url} --models customer.model=any"
+        evaluation = evaluation.replace("customer=Qwen/Qwen3-8B", endpoint).replace("runs/first/model", "oracle")
+        _, *arguments = shlex.split(evaluation)
+        status, printed, error = cli(*arguments, "--limit", 1)
+    assert status == 0, printed + error
+    assert len(server.bodies) == 1
 
 
 @pytest.mark.slow

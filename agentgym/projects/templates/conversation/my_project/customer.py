@@ -22,16 +22,23 @@ def instructions(task: Task) -> str:
 
 def scripted_customer(messages: list[Message], tools: list[dict[str, Any]]) -> str:
     """It is called as a model would be: its instructions come first, and the agent's words have the role "user"."""
-    details = dict(re.findall(r"^(\w+): (.+)$", messages[0].content, re.MULTILINE))
+    details = dict(re.findall(r"^(\w+): (.+)$", messages[0].content, re.MULTILINE))  # lines such as "name: Ada"
     heard = [message.content.lower() for message in messages if message.role == "user"]
-    if "booked" in heard[-1] or len(heard) > PATIENCE:
+    if len(heard) > PATIENCE:
         return GOODBYE
 
+    latest = heard[-1]
     answers = []
-    if "name" in heard[-1]:
+    if "name" in latest:
         answers.append(f"My name is {details['name']}.")
-    if "how many" in heard[-1]:
+    if "how many" in latest:
         answers.append(f"We are {details['people']} people.")
-    if "what day" in heard[-1] or "which day" in heard[-1]:
+    if "what day" in latest or "which day" in latest:
         answers.append(f"It is for {details['day']}.")
-    return " ".join(answers) or "Sorry, what do you need to know?"
+
+    # Answering comes first, because a question may have the word "booked" in it too.
+    if answers:
+        return " ".join(answers)
+    if "booked" in latest:
+        return GOODBYE
+    return "Sorry, what do you need to know?"

@@ -44,6 +44,7 @@ def test_the_reward(env, calls, expected):
     ("question", "expected"),
     [
         ("What is your name?", "My name is Ada."),
+        ("Under what name should the table be booked?", "My name is Ada."),
         ("For how many, and on which day?", "We are 4 people. It is for Friday."),
         ("Good evening.", "Sorry, what do you need to know?"),
     ],

@@ -45,13 +45,17 @@ class Shop(agentgym.ToolEnv):
 
     def grade(self, answer: str) -> bool:
         """The records must be as the task's own SQL would leave them, and a question must get the right answer."""
-        with contextlib.closing(open_database()) as expected:
-            expected.execute(self.task["sql"])
-            if contents(self.db) != contents(expected):
-                return False
+        with contextlib.closing(open_database()) as reference:
+            before = contents(reference)
+            reference.execute(self.task["sql"])
+            expected = contents(reference)
+        records_are_right = contents(self.db) == expected
+
         if "answer" in self.task:
-            return agentgym.rewards.number(answer, self.task)
-        return True
+            return records_are_right and agentgym.rewards.number(answer, self.task)
+        if expected == before:
+            raise ValueError('The task has no "answer", and its SQL changes no row, so doing nothing would win.')
+        return records_are_right
 
 
 def solution(task: Task) -> list[ToolCall | str]:

@@ -50,6 +50,20 @@ def test_the_reward(env, task, query, answer, expected):
     assert reward == expected
 
 
+@pytest.mark.parametrize("sql", ["select price from products", "update products set price = 5 where name = 'lmaps'"])
+def test_a_task_that_doing_nothing_would_win_is_an_error(sql):
+    with agentgym.make(ENV, data=[{"prompt": "Help me.", "sql": sql}], heldout=0) as env:
+        env.reset(seed=0)
+        with pytest.raises(agentgym.InfrastructureError, match="doing nothing would win"):
+            env.step("No.")
+
+
+def test_the_agent_is_told_how_many_rows_it_changed(env):
+    query = "with cheap as (select name from products where price < 25) delete from products where name in cheap"
+    assert run(env, query) == "Rows changed: 2"
+    assert run(env, query) == "Rows changed: 0"
+
+
 def test_a_fork_has_a_database_of_its_own(env):
     with env.fork() as twin:
         run(twin, "delete from products")
@@ -71,3 +85,12 @@ def test_a_runaway_statement_is_stopped(env):
     assert "interrupted" in run(env, endless)
     assert "too big" in run(env, "select zeroblob(1000000)")
     assert run(env, "select 1 + 1") == "2"
+
+
+def test_the_database_cannot_fill_the_memory(env):
+    flood = """
+        with recursive numbers(n) as (select 1 union all select n + 1 from numbers limit 5000)
+        insert into products select n || hex(zeroblob(4000)), 1, 1 from numbers
+    """
+    assert "is full" in run(env, flood)
+    assert run(env, "select count(*) from products") == "20"
