@@ -1,10 +1,13 @@
 """An environment that is lent to another trainer, which asks for its episodes one by one."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, cast
 
 from agentgym.agents.agent import Agent
+from agentgym.agents.roles import active
+from agentgym.agents.roles.role import Role
 from agentgym.agents.roles.roles import Roles
 from agentgym.base.errors import ConfigError, warn_once
 from agentgym.base.seeds import derive_seed
@@ -25,26 +28,19 @@ class LentEnv:
     ) -> None:
         self.trainer = trainer
         self.roles = Roles(models or {})
-        self._episodes_in_play = 0
-        self._roles_in_use = contextlib.ExitStack()
         with self.in_play():
             self.make_env = env_factory(env, dict(env_options or {}))
             self.info = inspect_env(self.make_env)
         if self.info.shows_images:
             raise self.refusal("shows pictures")
 
-    @contextlib.contextmanager
-    def in_play(self) -> Iterator[None]:
-        """Surrounds an episode. Episodes overlap, so the roles are in use from the first's start to the last's end."""
-        if not self._episodes_in_play:
-            self._roles_in_use.enter_context(self.roles.in_use())
-        self._episodes_in_play += 1
-        try:
-            yield
-        finally:
-            self._episodes_in_play -= 1
-            if not self._episodes_in_play:
-                self._roles_in_use.close()
+    def in_play(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds an episode, which then finds this environment's models even while another's are in use.
+
+        Episodes overlap, and the end of one must not take the roles from the rest, so each has its own view of them.
+        """
+        view = ChainMap(self.roles.by_name)
+        return active.using(cast("dict[str, Role]", view))
 
     def task_setup(self, agent: Agent, settings: RolloutSettings, task: str, seed: int) -> TaskSetup:
         return TaskSetup(self.info.off_the_loop(self.make_env), agent, settings, task, seed)

@@ -45,7 +45,7 @@ class _ServerPolicy:
         output = await self._server.generate(
             request_id=self._request_id, prompt_ids=list(request.tokens), sampling_params=sampling
         )
-        if not output.token_ids or output.stop_reason == "aborted":
+        if not output.token_ids or output.stop_reason in ("aborted", "abort"):  # vLLM's word, and SGLang's
             raise InfrastructureError("verl's server gave up a request.")
         self.outputs.append(output)
         has_stopped = output.token_ids[-1] in request.stop_ids
