@@ -1,5 +1,6 @@
 """TRL's own `GRPOTrainer` plays our environments. The model is real, and only its choice of tokens is scripted."""
 
+import itertools
 import json
 import re
 
@@ -234,7 +235,7 @@ def test_the_last_call_counts_when_trl_stops_before_running_it(play):
 
 
 class Counter(agentgym.ToolEnv):
-    """Pays 1 for each call of `reset`, and keeps a list of the environments that are open."""
+    """Pays 1 for each call, and keeps a list of the environments that are open."""
 
     open = []  # noqa: RUF012
 
@@ -304,6 +305,51 @@ def test_a_grader_of_the_transcript_reads_the_text_beside_a_call(play):
     script = [agentgym.Message("assistant", "One moment, please.", [COUNT])]
     played = play(Counter, [script, [COUNT]], env_options={"reward": {"outcome": "grade", "polite": polite}})
     assert played.batches[0]["rewards"] == [2, 1]
+
+
+def test_a_second_play_that_gets_other_results_is_not_the_one_that_is_scored(play):
+    tickets = itertools.count(100)
+
+    class Queue(Counter):
+        @agentgym.tool
+        def take_ticket(self) -> int:
+            """Take a ticket."""
+            self.count = next(tickets)
+            return self.count
+
+        def grade(self, answer):
+            return answer == str(self.count)
+
+    with pytest.warns(UserWarning, match="cannot be played twice"):
+        played = play(Queue, [[ToolCall("other"), ToolCall("take_ticket"), "100"], []])
+    assert played.results(0)[-1] == "100"
+    assert played.batches[0]["rewards"] == [1, 0]
+    assert Counter.open == []
+
+
+class Manners(agentgym.Env):
+    """Reads the whole of one reply. It pays 1 for a "please", and 2 for a thought."""
+
+    reads_reasoning = True
+
+    def __init__(self):
+        self.tasks = agentgym.load_tasks(SUMS, heldout=0)
+        self.tools = [{"type": "function", "function": {"name": "wave", "parameters": {"type": "object"}}}]
+
+    def step(self, action):
+        message = agentgym.Message.from_action(action)
+        reward = ("please" in message.content) + 2 * ("Hmm" in message.reasoning)
+        return "Done.", reward, True, False, {"success": reward > 0}
+
+
+def test_an_environment_that_takes_whole_replies_gets_their_text_and_reasoning(play):
+    replies = [
+        ("Wait, please.", ToolCall("wave")),
+        ("<think>\nHmm.\n</think>\n", ToolCall("wave")),
+        ("<think>\nHmm.\n</think>\n", ToolCall("say", {"text": "Wait, please."})),
+    ]
+    scripts = [[agentgym.Message("assistant", text, [call])] for text, call in replies]
+    assert play(Manners, scripts, text_tool="say").batches[0]["rewards"] == [1, 2, 3]
 
 
 def test_each_task_has_its_own_tools_and_history(tmp_path):

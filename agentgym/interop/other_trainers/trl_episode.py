@@ -16,6 +16,8 @@ from agentgym.core.messages import Message, Schema, ToolCall
 from agentgym.gym.env import Env
 from agentgym.gym.mix import Mix
 from agentgym.gym.steps import StepResult
+from agentgym.gym.tool_env import ToolEnv
+from agentgym.gym.tools.offer import tool_names
 from agentgym.gym.wrappers import innermost
 from agentgym.interop.other_trainers.lent_env import LentEnv
 from agentgym.interop.proxy.program_env import ProgramEnv
@@ -116,27 +118,58 @@ class TrlEpisode:
         replies = [self._read_reply(entry) for entry in completion if entry.get("role", "assistant") == "assistant"]
         actions = [action for action in map(self._as_action, replies) if action is not None]
         played = [turn.action.messages[0] for turn in self._attempt.turns]
-        if self._as_read(played) == self._as_read(actions[: len(played)]):
-            remaining = actions[len(played) :]
-        elif self._can_play_again():
-            await self._attempt.go_to(None)
-            self._last_step = None
-            remaining = actions
-        else:
+        in_full = actions[: len(played)]
+        if self._as_read(played) == self._as_read(in_full):
+            await self._play(actions[len(played) :])
+        elif not await self._play_again(actions):
             warn_once(
-                f"TRL does not pass on calls of unknown tools, or the text beside a call, and an episode of "
-                f"{self._lent.info.name} cannot be played twice. Its rewards leave those out. "
+                "TRL does not pass on calls of unknown tools, or the text and reasoning beside a call, and an episode "
+                f"of {self._lent.info.name} cannot be played twice with the same results. Its rewards leave those out. "
                 "To count them, use agentgym.train."
             )
-            remaining = [action for action in actions[-1:] if not action.tool_calls and not replies[-1].tool_calls]
-        for action in remaining:
-            if not self.ended:
-                await self.step(action)
+            if [action.tool_calls for action in played] == [action.tool_calls for action in in_full]:
+                await self._play(actions[len(played) :])
+            elif not replies[-1].tool_calls:
+                await self._play(actions[-1:])
         if not (self.ended or self._text_tool or replies[-1].tool_calls):
             warn_once(
                 f"{self._lent.info.name} answered a reply that had no call, and TRL stops at such a reply, so the "
                 'episode was left unfinished. Pass text_tool="say" to for_trl.'
             )
+
+    async def _play(self, actions: Sequence[Message]) -> None:
+        for action in actions:
+            if not self.ended:
+                await self.step(action)
+
+    async def _play_again(self, actions: Sequence[Message]) -> bool:
+        """Play from the start in a new environment, and go on in that one if it showed what the model was shown."""
+        if not self._can_play_again():
+            return False
+        second = TrlEpisode(self._lent, self._setup.task, self._setup.seed, self._text_tool)
+        try:
+            await second.start()
+            await second._play(actions)
+            # One play may be shorter, because the calls that TRL held back cost turns too.
+            if any(first != again for first, again in zip(self._shown(), second._shown(), strict=False)):
+                return False
+            self._attempt, second._attempt = second._attempt, self._attempt
+            self._last_step = second._last_step
+            return True
+        finally:
+            await second.close()
+
+    def _shown(self) -> list[str]:
+        """The prompt and the observations, without the answers to calls that TRL does not pass on."""
+        known = tool_names(self.tools)
+        shown = [message.content for message in self.prompt]
+        for turn in self._attempt.turns:
+            calls = turn.action.messages[0].tool_calls
+            held_back = [call.id for call in calls if call.error or call.name not in known]
+            is_all_held_back = bool(calls) and len(held_back) == len(calls)
+            if turn.observation is not None and not is_all_held_back:
+                shown += [message.content for message in turn.observation.messages if message.call_id not in held_back]
+        return shown
 
     def _read_reply(self, entry: Mapping[str, Any]) -> Message:
         functions = [call.get("function", call) for call in entry.get("tool_calls") or ()]
@@ -155,15 +188,20 @@ class TrlEpisode:
         text = reply.tool_calls[0].arguments.get("text")
         if len(reply.tool_calls) > 1 or not isinstance(text, str):
             return None
-        return Message("assistant", text)
+        return Message("assistant", text, reasoning=reply.reasoning)
 
     def _as_read(self, actions: Sequence[Message]) -> list[object]:
-        """What the reward can depend on. Only a grader that reads the transcript sees the text beside a call."""
-        reads_transcript = bool(getattr(self.inner, "_transcript", None))
-        return [
-            (action.tool_calls, action.content if reads_transcript or not action.tool_calls else "")
-            for action in actions
-        ]
+        """What the reward can depend on. A `ToolEnv` reads only the calls, unless a grader reads the transcript."""
+        is_tool_env = isinstance(self.inner, ToolEnv)
+        has_transcript = bool(getattr(self.inner, "_transcript", None))
+        reads_text_beside_calls = has_transcript or not is_tool_env
+        reads_reasoning = has_transcript or self.env.reads_reasoning
+        read: list[object] = []
+        for action in actions:
+            content = action.content if reads_text_beside_calls or not action.tool_calls else ""
+            reasoning = action.reasoning if reads_reasoning else ""
+            read.append((action.tool_calls, content, reasoning))
+        return read
 
     def _can_play_again(self) -> bool:
         """A second play must find the same state and the same answers, and repeat no call that timed out."""
