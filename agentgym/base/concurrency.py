@@ -88,7 +88,8 @@ class LoopThread:
         self._loop.call_soon_threadsafe(on_the_loop)
 
 
-def _lasting_loop(name: str, depth: int = 0) -> LoopThread:
+def lasting_loop(name: str, depth: int = 0) -> LoopThread:
+    """This process's loop of that name, which is started when it is first asked for."""
     key = (os.getpid(), name, depth)  # threads do not survive a fork
     with _loops_lock:
         if key not in _loops:
@@ -101,7 +102,7 @@ def client_loop() -> LoopThread:
 
     A connection is tied to the loop that opened it, and its callers may be on any loop.
     """
-    return _lasting_loop("agentgym-clients")
+    return lasting_loop("agentgym-clients")
 
 
 def _background_loop() -> LoopThread:
@@ -115,7 +116,7 @@ def _background_loop() -> LoopThread:
             "Sync and async forms call each other without end, as when astep() calls self.step(). "
             "Put what both need in a method of its own."
         )
-    return _lasting_loop("agentgym-loop", depth + 1)
+    return lasting_loop("agentgym-loop", depth + 1)
 
 
 class Running(Generic[T]):

@@ -17,6 +17,7 @@ import rich
 
 import agentgym
 from agentgym import ConfigError, ToolCall
+from agentgym.core.messages import ChatReply
 from agentgym.gym.registry import env_factory
 from tests.support.inspect_scripts import COMPARED, grade, play
 from tests.support.paths import ROOT
@@ -71,13 +72,13 @@ def small_task(solver=None, score=None, prompt="5", **settings):
     return Task([Sample(prompt, target="5")], solver=steps, scorer=own() if score else scorer.match(), **settings)
 
 
-def scored(value):
+def scored(value, **settings):
     from inspect_ai.scorer import Score
 
     async def score(state, target):
         return None if value is None else Score(value=value)
 
-    return small_task(score=score)
+    return small_task(score=score, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -227,6 +228,39 @@ def test_the_reward_is_a_named_score_a_weighted_sum_or_the_headline():
     assert collect(headlined)["1"].outcome_rewards == {"manner/messages": 4}
     with pytest.raises(ConfigError, match=r'no score "manner/ton". Did you mean "manner/tone"'):
         collect("many_scores", reward="manner/ton")
+
+
+def test_no_other_score_takes_the_place_of_a_headline_that_is_missing():
+    from inspect_ai.scorer import match
+
+    with pytest.raises(ConfigError, match='no score "own/right"'):
+        collect(scored({"format": 1}, headline_metric="own.right"))
+    with pytest.raises(ConfigError, match=r'headline_metric names "owns".*Did you mean "own"'):
+        agentgym.InspectEnv(scored(1, headline_metric="owns"))
+    assert collect(scored(1, headline_metric="owns"), reward="own")["1"].success
+    empty = scored({})
+    empty.scorer.append(match())
+    assert 'left "own" unscored' in collect(empty)["1"].error
+
+
+def test_the_solver_is_told_why_a_reply_ended_and_gets_only_what_it_asked_for():
+    outputs = []
+
+    async def solve(state, generate):
+        for _ in range(4):
+            await generate(state, tool_calls="none", stop_seqs=["END"], parallel_tool_calls=False)
+            outputs.append(state.output)
+        return state
+
+    with closing(agentgym.InspectEnv(small_task(solve))) as env:
+        env.reset()
+        env.step(ChatReply("assistant", withheld=True))
+        env.step(ChatReply("assistant", "It is", cut_short=True))
+        env.step("5END6")
+        env.step(agentgym.Message("assistant", "", [ToolCall("first"), ToolCall("second")]))
+    assert [output.stop_reason for output in outputs] == ["content_filter", "max_tokens", "stop", "tool_calls"]
+    assert outputs[2].completion == "5"
+    assert [call.function for call in outputs[3].message.tool_calls] == ["first"]
 
 
 def test_a_score_that_is_missing_is_an_error_and_one_that_is_no_number_is_refused():

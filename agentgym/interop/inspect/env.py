@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from agentgym.agents.roles import active
@@ -11,12 +10,13 @@ from agentgym.agents.roles.model import Model, ModelSource
 from agentgym.base.errors import ConfigError, describe, install_line, require_extra
 from agentgym.base.readings import read_once
 from agentgym.base.validation import Seconds, Share, Switch, validate
-from agentgym.core.messages import Action, Message, before_stop, observation_text
+from agentgym.core.messages import Action, Message
 from agentgym.core.task_files.sources import AsGiven
 from agentgym.core.tasks import DEFAULT_HELDOUT
 from agentgym.gym.env import Env, Info, Start, Step, not_running
 from agentgym.gym.grading import is_solved
 from agentgym.interop.proxy.chat_history import History
+from agentgym.interop.proxy.protocol import as_sent
 
 if TYPE_CHECKING:
     import inspect_ai
@@ -67,7 +67,7 @@ class InspectEnv(Env):
     ) -> None:
         _require_inspect()
         from agentgym.interop.inspect.loading import load
-        from agentgym.interop.inspect.scores import read_weights
+        from agentgym.interop.inspect.scores import check_headline, read_weights
 
         arguments = _table("task_args", task_args)
         sandbox = validate("sandbox", sandbox, str | None)
@@ -80,6 +80,8 @@ class InspectEnv(Env):
         for role in self._loaded.roles_needed():
             self._models.setdefault(role, Model(role))  # so that a run without it is refused at the start
         self._weights = read_weights(reward, self._loaded.scorers)
+        if not self._weights:
+            check_headline(self._loaded.task.headline_metric, self._loaded.scorers)
         self.tasks = self._loaded.tasks
         self.shows_images = self._loaded.shows_images
         self._sample: RunningSample | None = None
@@ -97,10 +99,8 @@ class InspectEnv(Env):
         self._sample = RunningSample(self._loaded, sample, self._all_roles(), roles_seed, self.reward_timeout)
         event = await self._sample.start()
         if not isinstance(event, Waiting):
-            why = event.error.message if event.error else event.limit and f"It reached its {event.limit.type} limit."
             raise ConfigError(
-                f"Sample {self.task.id} of the Inspect task ended before it asked the model anything. "
-                f"{why or 'Its solver must call generate(), or the model that get_model() gives with no name.'}"
+                f"Sample {self.task.id} of the Inspect task ended before it asked the model anything. {_why(event)}"
             )
         observation, asked = self._observe(event)
         return observation, info | asked
@@ -113,9 +113,8 @@ class InspectEnv(Env):
         waiting, self._waiting = self._waiting, None
         if waiting is None or self._sample is None:
             raise not_running()
-        calls = message.tool_calls[:1] if waiting.one_call else message.tool_calls
-        sent = replace(message, content=before_stop(message.content, waiting.request.stop), tool_calls=calls)
-        event = await self._sample.reply(waiting, self._history.add(waiting.request, sent))
+        reply = self._history.add(waiting.asked.request, as_sent(message, waiting.asked))
+        event = await self._sample.reply(waiting, reply)
         if not isinstance(event, Waiting):
             return self._last_step(event)
         observation, info = self._observe(event)
@@ -141,12 +140,8 @@ class InspectEnv(Env):
 
     def _observe(self, waiting: "Waiting") -> tuple[str, Info]:
         self._waiting = waiting
-        self.tools = waiting.request.tools
-        request = self._history.place(waiting.request)
-        info: Info = {"request": request}
-        if images := [image for message in request.messages for image in message.images]:
-            info["images"] = images
-        return observation_text(request.messages), info
+        self.tools = waiting.asked.request.tools
+        return self._history.observe(waiting.asked.request)
 
     def _last_step(self, sample: "EvalSample") -> Step:
         """A sample that reaches one of the task's limits is still scored, and counts as truncated."""
@@ -168,6 +163,15 @@ def _require_inspect() -> None:
         raise ConfigError(
             f"agentgym cannot use this version of inspect-ai ({describe(error)}). {install_line('inspect')}"
         ) from error
+
+
+def _why(sample: "EvalSample") -> str:
+    """Why a sample ended before its first request."""
+    if sample.error:
+        return sample.error.message
+    if sample.limit:
+        return f"It reached its {sample.limit.type} limit."
+    return "Its solver must call generate(), or the model that get_model() gives with no name."
 
 
 def _table(option: str, table: object) -> dict[str, Any]:

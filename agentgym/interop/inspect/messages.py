@@ -47,7 +47,7 @@ def read_request(
     )
 
 
-def write_output(reply: Message, model_name: str) -> inspect_model.ModelOutput:
+def write_output(reply: ChatReply, model_name: str) -> inspect_model.ModelOutput:
     content: str | list[inspect_model.Content] = reply.content
     if reply.reasoning:
         reasoning = inspect_model.ContentReasoning(reasoning=reply.reasoning)
@@ -56,17 +56,21 @@ def write_output(reply: Message, model_name: str) -> inspect_model.ModelOutput:
     message = inspect_model.ChatMessageAssistant(
         content=content, tool_calls=calls or None, model=model_name, source="generate"
     )
-    told = reply if isinstance(reply, ChatReply) else ChatReply("assistant")
-    stop_reason: inspect_model.StopReason = "tool_calls" if calls else "stop"
-    if told.cut_short:
-        stop_reason = "max_tokens"
     usage = inspect_model.ModelUsage(
-        input_tokens=told.prompt_tokens,
-        output_tokens=told.completion_tokens,
-        total_tokens=told.prompt_tokens + told.completion_tokens,
+        input_tokens=reply.prompt_tokens,
+        output_tokens=reply.completion_tokens,
+        total_tokens=reply.prompt_tokens + reply.completion_tokens,
     )
-    choice = inspect_model.ChatCompletionChoice(message=message, stop_reason=stop_reason)
+    choice = inspect_model.ChatCompletionChoice(message=message, stop_reason=_stop_reason(reply))
     return inspect_model.ModelOutput(model=model_name, choices=[choice], usage=usage)
+
+
+def _stop_reason(reply: ChatReply) -> inspect_model.StopReason:
+    if reply.withheld:
+        return "content_filter"
+    if reply.cut_short:
+        return "max_tokens"
+    return "tool_calls" if reply.tool_calls else "stop"
 
 
 def _read_message(message: inspect_model.ChatMessage) -> Message:

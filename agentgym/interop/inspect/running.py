@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,13 +16,14 @@ from inspect_ai.solver import TaskState
 from inspect_ai.tool import ToolChoice, ToolInfo
 
 from agentgym.agents.roles.model import Model
-from agentgym.base.concurrency import LoopThread
+from agentgym.base.concurrency import lasting_loop
 from agentgym.base.errors import AgentGymError, ConfigError, InfrastructureError, describe
 from agentgym.base.seeds import derive_seed
-from agentgym.core.messages import ChatRequest, Message, before_stop, observation_text
+from agentgym.core.messages import ChatReply, ChatRequest, before_stop, observation_text
 from agentgym.interop.inspect import internals, models
 from agentgym.interop.inspect.loading import LoadedTask
 from agentgym.interop.inspect.messages import read_request, write_output
+from agentgym.interop.proxy.protocol import ClientRequest
 
 _CLEAN_UP_SECONDS = 60.0
 _ROLE_MAX_TOKENS = 1024
@@ -33,19 +33,12 @@ _ROLE_MAX_TOKENS = 1024
 class Waiting:
     """A request of the model under test."""
 
-    request: ChatRequest
-    one_call: bool
-    reply: asyncio.Future[Message]
+    asked: ClientRequest
+    reply: asyncio.Future[ChatReply]
     """Cancelled if the task has stopped waiting, as it does at a time limit."""
 
 
 _Event: TypeAlias = Waiting | EvalSample | AgentGymError
-
-
-@functools.cache
-def _loop(process: int) -> LoopThread:
-    """All samples share one loop, as Inspect's limiters require. A tool that blocks it does not block the collector."""
-    return LoopThread("agentgym-inspect")
 
 
 class RunningSample:
@@ -59,7 +52,8 @@ class RunningSample:
         self._roles = roles
         self._seed = seed
         self._reward_timeout = reward_timeout
-        self._loop = _loop(os.getpid())
+        # All samples share one loop, as Inspect's limiters require. A tool that blocks it does not block the collector.
+        self._loop = lasting_loop("agentgym-inspect")
         self._events: asyncio.Queue[_Event] = asyncio.Queue()
         self._run: asyncio.Task[None] | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -83,7 +77,7 @@ class RunningSample:
 
         return await self._loop.run(on_the_loop())
 
-    async def reply(self, waiting: Waiting, message: Message) -> Waiting | EvalSample:
+    async def reply(self, waiting: Waiting, message: ChatReply) -> Waiting | EvalSample:
         """Answer a request, and run the sample up to the next one, or to its end."""
 
         async def on_the_loop() -> Waiting | EvalSample:
@@ -120,13 +114,14 @@ class RunningSample:
             raise
         return write_output(reply, model)
 
-    async def _ask_policy(self, request: ChatRequest, config: GenerateConfig) -> Message:
+    async def _ask_policy(self, request: ChatRequest, config: GenerateConfig) -> ChatReply:
         self._end_grading()
-        waiting = Waiting(request, config.parallel_tool_calls is False, asyncio.get_running_loop().create_future())
+        asked = ClientRequest(request, models.UNDER_TEST, stream=False, one_call=config.parallel_tool_calls is False)
+        waiting = Waiting(asked, asyncio.get_running_loop().create_future())
         self._events.put_nowait(waiting)
         return await waiting.reply
 
-    async def _ask_role(self, role: str, request: ChatRequest, config: GenerateConfig) -> Message:
+    async def _ask_role(self, role: str, request: ChatRequest, config: GenerateConfig) -> ChatReply:
         model = self._roles.get(role) or Model(role)  # which says how to fill the role, if the run lacks it
         began = time.perf_counter()
         self._role_requests_began.append(began)

@@ -28,15 +28,27 @@ def read_weights(reward: object, scorers: Collection[str]) -> dict[str, float]:
     return {name: validate(f"reward.{name}", weight, Number) for name, weight in weights.items()}
 
 
+def check_headline(declared: HeadlineMetric | None, scorers: Collection[str]) -> None:
+    """Inspect would report another score in place of one that is not there. That must not become the reward."""
+    if declared and declared.scorer and scorers and declared.scorer not in scorers:
+        raise ConfigError(
+            f'The Inspect task\'s headline_metric names "{declared.scorer}", and it has no such scorer. '
+            f"{suggest(declared.scorer, scorers)} Correct that, or name a score as reward."
+        )
+
+
 class SampleScores:
     """A scorer that gives a dict or a list has a score for each key or place, named "scorer/key"."""
 
     def __init__(self, scores: Mapping[str, Score], scorers: Collection[str]) -> None:
         self._scores = scores
         self._values: dict[str, object] = {}
-        for name in dict.fromkeys([*scorers, *scores]):
+        self._scorers = list(dict.fromkeys([*scorers, *scores]))  # a solver may add scores of its own
+        for name in self._scorers:
             value = scores[name].value if name in scores else None
-            if isinstance(value, Sequence) and not isinstance(value, str):
+            if value in ({}, []):
+                self._values[name] = None
+            elif isinstance(value, Sequence) and not isinstance(value, str):
                 self._values |= {f"{name}/{place}": item for place, item in enumerate(value)}
             elif isinstance(value, Mapping):
                 self._values |= {f"{name}/{key}": item for key, item in value.items()}
@@ -55,13 +67,17 @@ class SampleScores:
         return numbers
 
     def headline(self, declared: HeadlineMetric | None) -> str:
-        """The name of the first score, or of the first that the task's `headline_metric` allows."""
+        """The name of the first score, or the one in the task's `headline_metric`, even if that is missing."""
         if not self._values:
             raise ConfigError("The Inspect task gave no score, so there is no reward. Give it a scorer.")
-        scorer, key = (declared.scorer, declared.score) if declared else (None, None)
-        of_scorer = [name for name in self._values if scorer is None or _belongs(name, scorer)]
-        with_key = [name for name in of_scorer if key is None or name.rpartition("/")[2] == key]
-        return (with_key or of_scorer or list(self._values))[0]
+        declared = declared or HeadlineMetric()
+        for name in self._values:
+            is_of_scorer = declared.scorer is None or _belongs(name, declared.scorer)
+            has_key = declared.score in (None, name.rpartition("/")[2])
+            if is_of_scorer and has_key:
+                return name
+        scorer = declared.scorer or self._scorers[0]
+        return f"{scorer}/{declared.score}" if declared.score else scorer
 
     def reward(self, name: str) -> float:
         """A score that must be a number. One that is missing is the scorer's failure, and not the agent's."""

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from agentgym.core.messages import ChatRequest, Message, Schema, ToolCall
+from agentgym.core.messages import ChatRequest, Message, Schema, ToolCall, observation_text
+from agentgym.gym.env import Info
 from agentgym.interop.proxy.protocol import function_as_read_back
 
 Reply = TypeVar("Reply", bound=Message)
@@ -69,6 +70,14 @@ class History:
             for message in request.messages[count + 1 :]
         )
         return replace(request, messages=added, after=turn)
+
+    def observe(self, request: ChatRequest) -> tuple[str, Info]:
+        """The request in its place, as the observation and the info that an environment returns."""
+        request = self.place(request)
+        info: Info = {"request": request}
+        if images := [image for message in request.messages for image in message.images]:
+            info["images"] = images
+        return observation_text(request.messages), info
 
 
 def _key(message: Message) -> object:

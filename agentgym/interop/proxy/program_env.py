@@ -182,11 +182,7 @@ class ProgramEnv(Env):
     def _observe(self, waiting: PendingRequest) -> tuple[str, Info]:
         self._waiting = waiting
         self.tools = waiting.asked.request.tools
-        request = self._history.place(waiting.asked.request)
-        info: Info = {"request": request}
-        if images := [image for message in request.messages for image in message.images]:
-            info["images"] = images
-        return observation_text(request.messages), info
+        return self._history.observe(waiting.asked.request)
 
     async def _grade(self, output: str, transcript: Sequence[Message]) -> Info:
         """The transcript is the program's last request, with its reply."""
