@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV_INSTALL := .venv-oldest/bin/uv pip install --quiet --system-certs --python .venv-oldest
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow test-long test-oldest test-gpu test-vllm test-alfworld test-verl lint format docs
+.PHONY: demo test test-slow test-long test-oldest test-gpu test-vllm test-alfworld test-verl test-verifiers lint format docs
 
 demo: .venv/.train
 	$(BIN)/agentgym train quickstart $(ARGS)
@@ -35,6 +36,11 @@ test-alfworld: .venv-alfworld/.installed
 # verl needs an older transformers, so it has an environment of its own. The tests do not start Ray.
 test-verl: .venv-verl/.installed
 	.venv-verl/bin/python -m pytest -m verl tests/interop/test_verl_loop.py $(ARGS)
+
+# uv compiles no bytecode, and without any each process would take 15 seconds to import verifiers.
+test-verifiers: .venv-verifiers/.installed
+	PYTHONDONTWRITEBYTECODE= .venv-verifiers/bin/python -m pytest -m "verifiers and not slow" \
+		tests/interop/verifiers tests/manual/test_catalogue.py tests/manual/test_docs.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -85,6 +91,17 @@ $(BIN)/pip:
 	.venv-verl/bin/pip install --quiet torch==2.13.0
 	.venv-verl/bin/pip install --quiet --editable . hypothesis pytest pytest-asyncio verl==0.9.1 cachetools fastapi uvicorn
 	.venv-verl/bin/pip install --quiet --constraint constraints.txt --no-deps trl
+	touch $@
+
+# verifiers needs older releases of mcp and openai. torch and the other large packages are read from .venv.
+.venv-verifiers/.installed: .venv/.dev
+	$(BIN)/python -m venv .venv-verifiers
+	.venv-verifiers/bin/pip install --quiet uv
+	.venv-verifiers/bin/uv pip install --quiet --system-certs --python .venv-verifiers \
+		$$(grep -E '^(verifiers|transformers)==' constraints.txt)
+	.venv-verifiers/bin/uv pip uninstall --quiet --python .venv-verifiers sympy transformers
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$(.venv-verifiers/bin/python $(SITE_PACKAGES))/shared.pth"
 	touch $@
 
 # A third party's CPU build of vLLM, as a test server only. It does not import with the four that are then removed.

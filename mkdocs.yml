@@ -30,6 +30,7 @@ nav:
       - interop.md
       - own-agent.md
       - inspect.md
+      - verifiers.md
   - Training:
       - training.md
       - recipes.md

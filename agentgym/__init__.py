@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from agentgym.interop.other_trainers.trl import for_trl
     from agentgym.interop.other_trainers.verl import for_verl
     from agentgym.interop.proxy.program_env import ProgramEnv
+    from agentgym.interop.verifiers.env import VerifiersEnv
     from agentgym.models.merge import merge
     from agentgym.rollout.collect import collect
     from agentgym.rollout.terminal.play import play
@@ -74,6 +75,7 @@ __all__ = [
     "ToolEnv",
     "ToolFormat",
     "Tree",
+    "VerifiersEnv",
     "blame",
     "check",
     "collect",
@@ -134,6 +136,7 @@ _LAZY = {
     "InspectEnv": "interop.inspect.env",
     "McpEnv": "interop.mcp.env",
     "ProgramEnv": "interop.proxy.program_env",
+    "VerifiersEnv": "interop.verifiers.env",
 }
 
 if not TYPE_CHECKING:  # a type checker should still flag a misspelt name

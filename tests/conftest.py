@@ -41,6 +41,7 @@ def own_registry(monkeypatch):
     yield
     for name in [name for name in sys.modules if name.startswith("_agentgym_file_")]:
         del sys.modules[name]
+    sys.modules.pop("higher_lower", None)  # verifiers imports a file by its own name, and tests copy this one
 
 
 @pytest.fixture(scope="session")

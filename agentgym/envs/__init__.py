@@ -51,6 +51,7 @@ for _id, _factory, _needs in [
     ("TextArena-v1", "envs.adapters.textarena:TextArenaV1", ["extra:textarena"]),
     ("TextArenaMatch-v0", "envs.adapters.textarena_match:TextArenaMatch", ["extra:textarena"]),
     ("TicTacToe-v0", "envs.matches.tic_tac_toe:TicTacToe", []),
+    ("Verifiers-v0", "interop.verifiers.env:VerifiersEnv", ["task", "extra:verifiers"]),
     ("Zoom-v0", "envs.zoom:Zoom", []),
 ]:
     register(_id, f"agentgym.{_factory}", needs=_needs)

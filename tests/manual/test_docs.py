@@ -15,12 +15,15 @@ import agentgym
 from tests.support.paths import ROOT
 
 DOCS = ROOT / "docs"
+MARKS = {
+    "environments": pytest.mark.slow,
+    "inspect": pytest.mark.slow,
+    "own-agent": pytest.mark.slow,
+    "verifiers": pytest.mark.verifiers,
+}
 every_page = pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, marks=[pytest.mark.slow] if page.stem in ("inspect", "own-agent", "environments") else [])
-        for page in (ROOT / "README.md", *sorted(DOCS.rglob("*.md")))
-    ],
+    [pytest.param(page, marks=MARKS.get(page.stem, ())) for page in (ROOT / "README.md", *sorted(DOCS.rglob("*.md")))],
     ids=lambda page: page.relative_to(ROOT).as_posix().removeprefix("docs/"),
 )
 
