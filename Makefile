@@ -40,7 +40,7 @@ test-verl: .venv-verl/.installed
 # uv compiles no bytecode, and without any each process would take 15 seconds to import verifiers.
 test-verifiers: .venv-verifiers/.installed
 	PYTHONDONTWRITEBYTECODE= .venv-verifiers/bin/python -m pytest -m "verifiers and not slow" \
-		tests/interop/verifiers tests/manual/test_catalogue.py tests/manual/test_docs.py $(ARGS)
+		tests/interop/verifiers tests/manual/test_docs.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

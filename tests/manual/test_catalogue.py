@@ -24,8 +24,6 @@ def exchanges():
     cases = []
     for id, words, exchange in re.findall(r"^```exchange (\S+)(.*?)\n(.*?)^```$", PAGE, re.M | re.S):
         marks = {"ALFWorld-v0": pytest.mark.alfworld, "MiniWoB-v0": pytest.mark.slow}.get(id, ())
-        if id == "Verifiers-v0":
-            marks = pytest.mark.verifiers
         cases.append(pytest.param(id, words, exchange, id=id, marks=marks))
     return cases
 
