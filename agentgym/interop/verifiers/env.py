@@ -3,7 +3,9 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from pydantic import Field
 
 from agentgym.base.errors import ConfigError, InfrastructureError, describe, require_extra
 from agentgym.base.readings import read_once
@@ -15,6 +17,8 @@ from agentgym.interop.proxy.program_env import ProgramEnv
 
 if TYPE_CHECKING:
     from agentgym.interop.verifiers.runner import Runner, Scores
+
+_Taskset: TypeAlias = Annotated[str, Field(description="an id or a path, and its options as config.taskset.KEY")]
 
 
 class VerifiersEnv(ProgramEnv):
@@ -53,7 +57,7 @@ class VerifiersEnv(ProgramEnv):
         require_extra("verifiers", "An environment of verifiers", "verifiers")
         self._success_at = validate("success_at", success_at, Number)
         self._runner = _runner_for(
-            validate("taskset", taskset, str),
+            validate("taskset", taskset, _Taskset),
             validate("config", config or {}, Mapping[str, Any]),
             validate("select", select or {}, Mapping[str, Any]),
             validate("heldout", heldout, Share),

@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 import verifiers.v1 as vf
 
-from agentgym.base.errors import ConfigError, describe
+from agentgym.base.errors import ConfigError, describe, suggest
 from agentgym.core.tasks import Task
 
 
@@ -23,6 +23,11 @@ def read_config(taskset: str, config: Mapping[str, Any]) -> vf.EnvConfig:
     table["taskset"] = {**of_taskset, "id": taskset_id}
     with explained(taskset):
         vf.taskset_config_type(taskset_id)  # the next call would pass over a failure to import it
+        known = vf.env_config_type(taskset_id, table.get("id") or "").model_fields
+    for key in table:
+        if key not in known:  # each environment names its own seats
+            raise ConfigError(f'{taskset}: config has no key "{key}". {suggest(key, known)}')
+    with explained(taskset):
         return vf.resolve_env_config(table)
 
 

@@ -183,6 +183,7 @@ def test_a_worker_can_be_sent_the_run_s_environment():
     [
         ({"taskset": "no-such-taskset"}, "taskset 'no-such-taskset' not found"),
         ({"taskset": "no_such.py"}, "no such file"),
+        ({"taskset": GAME, "config": {"agent": {}}}, 'config has no key "agent".*player'),
         ({"select": {}}, "has no end.*select.limit"),
         ({"select": {"limt": 3}}, "refuses select.limt"),
         ({"config": {"agent": {"max_turn": 3}}}, "refuses config.agent.max_turn"),
