@@ -13,7 +13,8 @@ def http_client() -> httpx.AsyncClient:
 
 
 def model_client(endpoint: str, secret: str) -> openai.AsyncOpenAI:
-    return openai.AsyncOpenAI(base_url=endpoint, api_key=secret, timeout=None, http_client=http_client())
+    transport = openai.DefaultAsyncHttpxClient(verify=_no_certificates(), trust_env=False)
+    return openai.AsyncOpenAI(base_url=endpoint, api_key=secret, timeout=None, http_client=transport)
 
 
 @functools.cache

@@ -24,7 +24,7 @@ _IS_IMPORTABLE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(
 
 def policy_seat(config: vf.EnvConfig) -> str:
     """The one seat that has no endpoint of its own."""
-    seats = [name for name, seat in agent_config_fields(config).items() if seat.client is None]
+    seats: list[str] = [name for name, seat in agent_config_fields(config).items() if seat.client is None]
     if not seats:
         raise ConfigError(f"Every seat of {config.env_id} has a client of its own. Leave one for the policy.")
     if len(seats) > 1:
