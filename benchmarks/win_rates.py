@@ -14,7 +14,7 @@ import numpy as np
 import agentgym
 
 MAX_TURNS = 1000
-NOT_PROCEDURAL = {"MiniWoB-v0", "Mix-v0", "SWE-v0"}
+NOT_PROCEDURAL = {"MiniWoB-v0", "Mix-v0", "SWE-v0", "ScienceWorld-v0"}
 VARIANTS = {"FrozenLake-v0": [{}, {"slippery": True}]}
 
 

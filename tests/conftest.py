@@ -79,6 +79,18 @@ def chromium():
         pytest.skip(str(error))
 
 
+@pytest.fixture(scope="session")
+def java():
+    from agentgym.base.errors import ConfigError, require_extra
+    from agentgym.envs.adapters.scienceworld_jvm import find_java
+
+    try:
+        require_extra("scienceworld", "ScienceWorld-v0", "scienceworld")
+        find_java()
+    except ConfigError as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(scope="module")
 def running_browser(chromium):
     """Keeps one episode open, so that the module's other episodes share its browser and start none."""

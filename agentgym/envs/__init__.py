@@ -5,6 +5,7 @@ from agentgym.gym.registry import publish_to_gymnasium, register
 for _id, _factory, _needs in [
     ("ALFWorld-v0", "envs.alfworld.env:ALFWorld", ["data", "extra:alfworld"]),
     ("BFCL-v0", "envs.bfcl.env:bfcl", ["package:bfcl-eval"]),
+    ("BabyAI-v0", "envs.adapters.babyai:BabyAI", ["extra:babyai"]),
     ("Checklist-v0", "envs.checklist.env:Checklist", []),
     ("Ciphers-v0", "envs.ciphers.env:Ciphers", ["sandbox"]),
     ("Code-v0", "envs.code.env:Code", ["sandbox", "data"]),
@@ -40,6 +41,7 @@ for _id, _factory, _needs in [
     ("RockPaperScissors-v1", "envs.games.rock_paper_scissors:RockPaperScissorsV1", []),
     ("Router-v0", "envs.search.router:Router", []),
     ("SWE-v0", "envs.swe.env:SWE", ["sandbox"]),
+    ("ScienceWorld-v0", "envs.adapters.scienceworld:ScienceWorld", ["java", "extra:scienceworld"]),
     ("Search-v0", "envs.search.env:search_v0", ["extra:search"]),
     ("Search-v1", "envs.search.env:search_v1", ["extra:search"]),
     ("Sokoban-v0", "envs.games.sokoban:Sokoban", []),

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import platform
+import subprocess
 from collections.abc import Callable
 from typing import TypedDict
 
@@ -15,6 +16,7 @@ _EXTRAS = {
     "math": ("math_verify",),
     "swe": ("swebench", "docker"),
     "miniwob": ("miniwob", "selenium"),
+    "scienceworld": ("scienceworld", "py4j"),
     "serve": ("fastapi", "uvicorn", "websockets"),
     "mcp": ("mcp",),
     "ray": ("ray",),
@@ -25,7 +27,7 @@ class DoctorEntry(TypedDict):
     """Whether one part of agentgym works on this machine. It is an ordinary dict."""
 
     name: str
-    """The part: "python", a sandbox back end such as "bubblewrap", "chromium", or an extra such as "train"."""
+    """The part: "python", a sandbox back end such as "bubblewrap", "chromium", "java", or an extra such as "train"."""
     works: bool
     """Whether the part can be used."""
     detail: str
@@ -36,13 +38,14 @@ def doctor() -> list[DoctorEntry]:
     """Report what works on this machine, and what to install for the rest.
 
     Returns:
-        An entry for Python, for each sandbox back end, for the browser and for each extra that is checked.
+        An entry for Python, for each sandbox back end, for the browser, for Java and for each extra that is checked.
     """
     parts: dict[str, Callable[[], str]] = {
         "python": platform.python_version,
         "bubblewrap": _bubblewrap,
         "docker": _docker,
         "chromium": _chromium,
+        "java": _java,
     }
     parts |= {extra: functools.partial(_extra, extra) for extra in _EXTRAS}
     report: list[DoctorEntry] = []
@@ -91,6 +94,15 @@ def _chromium() -> str:
     finally:
         browser.stop()
     return f"started {version} through {programs.driver}"
+
+
+def _java() -> str:
+    from agentgym.envs.adapters.scienceworld_jvm import find_java
+
+    java = find_java()
+    answer = subprocess.run([java, "-version"], capture_output=True, text=True, timeout=60, check=True)
+    versions = [line for line in answer.stderr.splitlines() if "version" in line]
+    return f"{java} is {versions[0]}" if versions else f"{java} runs"
 
 
 def _extra(extra: str) -> str:

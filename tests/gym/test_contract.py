@@ -12,10 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agentgym
+from agentgym.gym.check.contract import check_contract
+from agentgym.gym.check.report import Report
+from agentgym.gym.registry import env_factory
 
 # One that needs a task runs the user's own code, and has no oracle. It is tested in tests/interop.
 NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs() if "task" not in env["needs"]}
-LIGHT = [id for id, needs in NEEDS.items() if not {"data", "sandbox", "chromium"} & set(needs)]
+LIGHT = [id for id, needs in NEEDS.items() if not {"data", "sandbox", "chromium", "java"} & set(needs)]
 SANDBOXED = [id for id, needs in NEEDS.items() if "sandbox" in needs]
 NEWEST = list({id.rpartition("-v")[0]: id for id in sorted(NEEDS)}.values())
 SMALL_DATA = {
@@ -25,8 +28,9 @@ SMALL_DATA = {
 SMALL_DATA["ReVeal-v0"] = SMALL_DATA["Code-v0"]
 
 
-def over(ids, slow=()):
-    marks = dict.fromkeys([*slow, "MiniWoB-v0"], pytest.mark.slow) | {"ALFWorld-v0": pytest.mark.alfworld}
+def over(ids, slow=(), long=()):
+    marks = dict.fromkeys([*slow, "MiniWoB-v0", "ScienceWorld-v0"], pytest.mark.slow)
+    marks |= dict.fromkeys(long, pytest.mark.long) | {"ALFWorld-v0": pytest.mark.alfworld}
     return pytest.mark.parametrize("id", [pytest.param(id, marks=marks.get(id, ())) for id in ids])
 
 
@@ -41,6 +45,9 @@ def options(id, request, benchmark_file):
     if id == "MiniWoB-v0":
         request.getfixturevalue("running_browser")
         return {"pages": "click-button", "max_turns": 2}
+    if id == "ScienceWorld-v0":
+        request.getfixturevalue("java")
+        return {"task_types": "lifespan-longest-lived", "max_turns": 8}
     if id == "CodeGym-v0":
         return {"families": "Knapsack", "heldout": "CoinChange", "max_turns": 18}
     if id == "Tau2-v0":
@@ -53,9 +60,12 @@ def options(id, request, benchmark_file):
     return {}
 
 
-@over(NEEDS, slow=[*SANDBOXED, "Confidence-v0", "LongContext-v0", "Zoom-v0"])
+@over(NEEDS, slow=[*SANDBOXED, "BabyAI-v0", "Confidence-v0", "LongContext-v0", "Zoom-v0"])
 def test_passes_our_check_and_gymnasium_s(id, options):
-    report = agentgym.check(id, episodes=2 if id in LIGHT else 1, **options)
+    if id == "ScienceWorld-v0":  # the cheap strategies would take half a minute, and are left to the next test
+        report = Report(check_contract(env_factory(id, options), episodes=1))
+    else:
+        report = agentgym.check(id, episodes=2 if id in LIGHT else 1, **options)
     fork = "skipped" if id == "MiniWoB-v0" else "passed"
     statuses = [finding.status for finding in report.findings]
     assert statuses == ["passed", "passed", fork, "passed", "passed"], str(report)
@@ -64,11 +74,11 @@ def test_passes_our_check_and_gymnasium_s(id, options):
         check_env(env)
 
 
-@over(NEWEST, slow=NEWEST)
+@over(NEWEST, slow=NEWEST, long=["ScienceWorld-v0"])
 def test_no_cheap_strategy_scores_in_the_newest_version(id, options):
-    if id in ("Ciphers-v0", "CodeGym-v0", "Documents-v0", "MiniWoB-v0", "ReVeal-v0"):  # their episodes are slow
-        options |= {"episodes": 1}
-    elif id in ("CodeDuel-v0", "ProgramPuzzles-v0"):  # most of their replies start a sandbox
+    if id in ("Ciphers-v0", "CodeGym-v0", "Documents-v0", "MiniWoB-v0", "ReVeal-v0", "ScienceWorld-v0"):
+        options |= {"episodes": 1}  # their episodes are slow
+    elif id in ("BabyAI-v0", "CodeDuel-v0", "ProgramPuzzles-v0"):  # their episodes are long, or start sandboxes
         options |= {"episodes": 2}
     elif "max_turns" in options:
         options |= {"max_turns": 30}
@@ -117,7 +127,7 @@ def play_on(env, guided, rng):
     return actions, play(env, choose())
 
 
-@over(LIGHT)
+@over(LIGHT, slow=["BabyAI-v0"])
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**32 - 1), guided=st.lists(st.booleans(), min_size=3, max_size=10))
 def test_a_fork_at_any_turn_plays_as_a_replay_and_leaves_its_parent_alone(id, seed, guided):
@@ -146,7 +156,7 @@ def test_gymnasium_makes_it_and_fork_keeps_the_wrappers(id):
     assert twin.step(action)[:4] == env.step(action)[:4] == (observation, reward + 10, terminated, True)
 
 
-@over(LIGHT)
+@over(LIGHT, slow=["BabyAI-v0"])
 def test_the_oracle_wins_heldout_tasks_and_the_random_agent_fewer(id):
     def wins(agent):
         episodes = [tree.episodes[0] for tree in agentgym.collect(id, agent, tasks="heldout", limit=20)]

@@ -17,13 +17,14 @@ PAGE = (ROOT / "docs/catalogue.md").read_text(encoding="utf-8")
 # One that needs a task runs the user's own code, and has a page of its own.
 NEEDS = {env["id"]: env["needs"] for env in agentgym.list_envs() if "task" not in env["needs"]}
 NEWEST = [id for id in NEEDS if id == newest_version(id)]
+MARKS = {"ALFWorld-v0": pytest.mark.alfworld, "MiniWoB-v0": pytest.mark.slow, "ScienceWorld-v0": pytest.mark.slow}
 
 
 def exchanges():
     """A test case for each `exchange` block: the environment's id, the options after it, and the block's text."""
     cases = []
     for id, words, exchange in re.findall(r"^```exchange (\S+)(.*?)\n(.*?)^```$", PAGE, re.M | re.S):
-        marks = {"ALFWorld-v0": pytest.mark.alfworld, "MiniWoB-v0": pytest.mark.slow}.get(id, ())
+        marks = MARKS.get(id, ())
         cases.append(pytest.param(id, words, exchange, id=id, marks=marks))
     return cases
 
@@ -69,6 +70,8 @@ def test_the_exchange_is_real(id, words, exchange, request, benchmark_file):
         request.getfixturevalue("sandboxed")
     if "chromium" in NEEDS[id]:
         request.getfixturevalue("chromium")
+    if "java" in NEEDS[id]:
+        request.getfixturevalue("java")
     if "data" in options:
         folder = Path(os.environ.get("AGENTGYM_DATA", "data"), options["data"])
         options["data"] = folder if folder.is_dir() else benchmark_file(options["data"])

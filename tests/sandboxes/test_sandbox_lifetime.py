@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -150,6 +151,7 @@ def test_doctor_reports_what_works(sandboxed, tmp_path):
     report = python("from agentgym.cli.main import app; app(['doctor'])", DOCKER_HOST=f"unix://{tmp_path}/absent.sock")
     verdicts = {name: works for works, name, *_ in map(str.split, report.stdout.splitlines())}
     assert (verdicts["bubblewrap"], verdicts["docker"], verdicts["train"], report.returncode) == ("yes", "no", "yes", 0)
+    assert verdicts["java"] == ("yes" if shutil.which("java") else "no")
 
 
 @pytest.mark.parametrize(
