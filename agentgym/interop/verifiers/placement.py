@@ -76,13 +76,25 @@ def check_sandboxes(env: vf.Env, tasks: Sequence[vf.Task], given: Mapping[str, A
             )
 
 
-def check_tool_servers(env: vf.Env, task: vf.Task, given: Mapping[str, Any]) -> None:
+def _one_of_each_kind(tasks: Sequence[vf.Task]) -> list[vf.Task]:
+    """A task's class and its config decide its rewards and its tools, and a taskset may mix several."""
+    return list({(type(task), repr(task.config)): task for task in tasks}.values())
+
+
+def check_tool_servers(env: vf.Env, tasks: Sequence[vf.Task], given: Mapping[str, Any]) -> None:
     """verifiers starts each as `python -m MODULE` in another folder, and waits three minutes for one that fails."""
-    for server in [*env.taskset.toolsets(env.taskset.config), *task.toolsets(task.config)]:
+    servers = list(env.taskset.toolsets(env.taskset.config))
+    for task in _one_of_each_kind(tasks):
+        servers += task.toolsets(task.config)
+    checked = set()
+    for server in servers:
         if server.config.url:
             continue
         _refuse_hosted(f"{type(server).__name__}'s runtime", server.config.runtime, given)
         package = type(server).__module__.partition(".")[0]
+        if package in checked:
+            continue
+        checked.add(package)
         if subprocess.run([sys.executable, "-P", "-c", _IS_IMPORTABLE, package], check=False).returncode:
             raise ConfigError(
                 f'verifiers runs {type(server).__name__} in a process of its own, which cannot import "{package}". '
@@ -117,16 +129,16 @@ def _names_runtime(given: Mapping[str, Any], seat: str) -> bool:
 
 def _use_of_runtime(tasks: Sequence[vf.Task]) -> str:
     """Why these tasks may run something in their seat's runtime, or "" if they do not."""
-    first = tasks[0]
-    if first.NEEDS_CONTAINER or any(task.data.image for task in tasks):
+    if any(task.NEEDS_CONTAINER or task.data.image for task in tasks):
         return "its tasks ask for a container"
-    own_hooks = [name for name in ("setup", "finalize") if getattr(type(first), name) is not getattr(vf.Task, name)]
-    hooks = [getattr(first, name) for name in own_hooks]
-    hooks += [*first.hooks("reward"), *first.hooks("metric")]
-    hooks += [judge.score for judge in first.plugged_judges()]
-    for hook in hooks:
-        if "runtime" in inspect.signature(hook).parameters:
-            return f"its {hook.__name__}() takes one"
+    for task in _one_of_each_kind(tasks):
+        own_hooks = [name for name in ("setup", "finalize") if getattr(type(task), name) is not getattr(vf.Task, name)]
+        hooks = [getattr(task, name) for name in own_hooks]
+        hooks += [*task.hooks("reward"), *task.hooks("metric")]
+        hooks += [judge.score for judge in task.plugged_judges()]
+        for hook in hooks:
+            if "runtime" in inspect.signature(hook).parameters:
+                return f"its {hook.__name__}() takes one"
     return ""
 
 

@@ -47,9 +47,9 @@ class Runner:
         self._by_id = select_tasks(self._env, select)
         their_tasks = list(self._by_id.values())
         placement.check_sandboxes(self._env, their_tasks, config)
-        placement.check_tool_servers(self._env, their_tasks[0], config)
+        placement.check_tool_servers(self._env, their_tasks, config)
         self.tasks = load_tasks([as_our_task(id, task) for id, task in self._by_id.items()], heldout=heldout)
-        self.classes = (type(self._env), type(self._env.taskset), type(their_tasks[0]))
+        self.classes = (type(self._env), type(self._env.taskset), *dict.fromkeys(map(type, their_tasks)))
         self.notes = _notes(placed, self._seat)
         self._serving: _Serving | None = None
         self._starting = threading.Lock()

@@ -192,6 +192,7 @@ def test_a_worker_can_be_sent_the_run_s_environment():
         ({"config": {"taskset": {"task": {"judges": [{"id": "reference"}]}}}}, "judges.0 would send episodes to"),
         ({"config": {"id": "user-sim"}}, "the policy plays only one.*config.user.client.base_url"),
         ({"taskset": str(TASKSETS / "tally.py")}, 'cannot import "tally".*PYTHONPATH'),
+        ({"taskset": str(TASKSETS / "mixed.py")}, r"needs a runtime, since its status\(\) takes one"),
     ],
 )
 def test_what_cannot_work_is_refused_when_the_environment_is_made(options, error):
