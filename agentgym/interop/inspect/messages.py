@@ -15,7 +15,7 @@ from agentgym.interop.proxy.protocol import write_arguments
 
 # Settings that change what a reply must be, with the values that ask for nothing. Those that only steer
 # sampling, such as temperature, are passed over: a token must come from the distribution that is trained.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "num_choices": (None, 1),
     "logprobs": (None, False),
     "prompt_logprobs": (None,),

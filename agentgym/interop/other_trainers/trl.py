@@ -83,7 +83,7 @@ def for_trl(
 
 async def _tools_by_task(lent: LentEnv, seed: int, text_tool: str | None) -> dict[str, list[Schema]]:
     """A reset can be slow, so all the tasks of a kind are reset only if its first few have different tools."""
-    tools_by_task = {}
+    tools_by_task: dict[str, list[Schema]] = {}
     for tasks in _kinds(lent.info.tasks):
         found = [await _try_task(lent, task, seed, text_tool) for task in tasks[:_TASKS_TRIED]]
         are_alike = all(tools == found[0] for tools in found)

@@ -224,7 +224,8 @@ class MessagesApi:
 
     def events(self, whole: Json, asked: ClientRequest) -> Iterator[str]:
         ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
-        begun = whole | dict.fromkeys(ending) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
+        begun: dict[str, Any] = whole | dict.fromkeys(ending)
+        begun |= {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
         yield named_event({"type": "message_start", "message": begun})
         for index, block in enumerate(whole["content"]):
             empty, deltas = _in_pieces(block)

@@ -227,7 +227,12 @@ class ResponsesApi:
         return whole
 
     def events(self, whole: Json, asked: ClientRequest) -> Iterator[str]:
-        begun = whole | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        begun: dict[str, Any] = whole | {
+            "status": "in_progress",
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
         events: list[Json] = [
             {"type": "response.created", "response": begun},
             {"type": "response.in_progress", "response": begun},

@@ -67,5 +67,7 @@ class TheirModel(TextAgent):
                 answers_calls = node.kind == "observation" and message.role == "user"
                 messages.append(replace(message, role="tool") if answers_calls else message)
         entries = request_messages(messages, env.tools)
-        received = iter(replies)
-        return [(next(received) or entry) if entry["role"] == "assistant" else entry for entry in entries]
+        places = [place for place, entry in enumerate(entries) if entry["role"] == "assistant"]
+        for place, received in zip(places, replies, strict=True):
+            entries[place] = received or entries[place]
+        return entries
