@@ -86,7 +86,7 @@ def check_tool_servers(env: vf.Env, tasks: Sequence[vf.Task], given: Mapping[str
     servers = list(env.taskset.toolsets(env.taskset.config))
     for task in _one_of_each_kind(tasks):
         servers += task.toolsets(task.config)
-    checked = set()
+    checked: set[str] = set()
     for server in servers:
         if server.config.url:
             continue
