@@ -123,6 +123,18 @@ def test_the_jvm_ends_when_its_parent_is_killed(java):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("task_type", ["find-plant", "power-component"])
+def test_easy_is_the_package_s_and_can_be_combined_with_others(package, task_type):
+    package.load(task_type, 0, "easy")
+    their_names = package.get_simplifications_used().split(", ")
+    env, _ = started(f"{task_type}/0", simplifications="easy,openContainers")
+    our_names = env._simulation._world.call("getSimplificationsUsed").split(", ")
+    assert set(our_names) == {*their_names, "openContainers"}
+    _, _, terminated, _, _ = env.step("teleport to kitchen")
+    assert not terminated
+
+
+@pytest.mark.slow
 def test_odd_replies_get_an_observation(java):
     env, _ = started(f"{LIFESPAN}/0")
     for reply in ["", "9" * 100_000, "٣ ² \ud800\0", agentgym.ToolCall("nothing")]:

@@ -35,7 +35,8 @@ _RULES = (
 
 _WORDS = ("left", "right", "forward", "pick", "drop", "toggle")
 _IN_A_DESCRIPTION = r"(?<!step )(?<!steps )(?<!my )(?<!your )(?<!the )(?<!all )(?<!'s )"
-_MOVE = rf"\b(?a:(?:turn|go|move)[ _]|{_IN_A_DESCRIPTION})(?a:(left|right|forward|pick(?=[ _]?up)|drop|toggle))"
+_VERB = r"(?:turn|go|move)[ _]|turn to (?:the|my|your) |(?:^|(?<=: )|(?<=>)|(?<=take a ))step (?=forward)"
+_MOVE = rf"\b(?a:{_VERB}|{_IN_A_DESCRIPTION})(?a:(left|right|forward|pick(?=[ _]?up)|drop|toggle))"
 _MOVE += r"(?:[ _]?up|s)?\b"
 _PLAN = re.compile(rf"{_MOVE}(?:(?:[ ,]|then|and|to){{1,12}}{_MOVE})*", re.IGNORECASE)
 

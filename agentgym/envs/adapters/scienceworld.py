@@ -29,6 +29,7 @@ _SIMPLIFICATIONS = (
     "selfWateringFlowerPots",
     "teleportAction",
 )
+_EASY = ("noElectricalAction", "openDoors", "selfWateringFlowerPots", "teleportAction")
 _TAGGED = re.compile(r"<(?:answer|action)>([^<]*)", re.IGNORECASE)
 _LABELLED = re.compile(r"\b(?:action|command)\**:[\s*]*(.*)", re.IGNORECASE)
 _DECORATION = " \t\r`*\"'>."
@@ -51,6 +52,20 @@ def _read_names(option: str, given: str | Sequence[str], known: Collection[str])
         if name not in known:
             raise ConfigError(f'{option}: ScienceWorld has no "{name}". {suggest(str(name), known)}')
     return tuple(name for name in known if name in names)
+
+
+def _is_electrical(task_type: str) -> bool:
+    return "power-component" in task_type or "conductivity" in task_type
+
+
+def _simplifications_for(task_type: str, chosen: Collection[str]) -> str:
+    """The simulator knows "easy" only by itself, and fails the task if it comes with others. So it is spelt out."""
+    names = set(chosen) - {"easy"}
+    if "easy" in chosen:
+        names.update(_EASY)
+    if _is_electrical(task_type):
+        names.discard("noElectricalAction")
+    return ",".join(sorted(names))
 
 
 @functools.lru_cache(maxsize=8)
@@ -99,7 +114,7 @@ class ScienceWorld(Env):
         if not self.task_types:
             raise ConfigError('task_types is empty. Give names such as "boil,melt", or leave it out to play them all.')
         self.simplifications = _read_names("simplifications", simplifications, _SIMPLIFICATIONS)
-        electrical = [name for name in self.task_types if "power-component" in name or "conductivity" in name]
+        electrical = [name for name in self.task_types if _is_electrical(name)]
         if electrical and "noElectricalAction" in self.simplifications:
             raise ConfigError(f"noElectricalAction makes {electrical[0]} impossible. Leave out one or the other.")
         self.max_turns = validate("max_turns", max_turns, whole_number(1))
@@ -110,7 +125,9 @@ class ScienceWorld(Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         _, info = super().reset(seed=seed, options=options)
         self._simulation = None
-        simulation = Simulation(Setup(self.task["task_type"], self.task["variation"], ",".join(self.simplifications)))
+        task_type = self.task["task_type"]
+        simplifications = _simplifications_for(task_type, self.simplifications)
+        simulation = Simulation(Setup(task_type, self.task["variation"], simplifications))
         first = simulation.step("look around")  # as the package's own reset does
         rules = f"Reply with one command: {', '.join(simulation.command_forms())}."
         prompt = f"{rules}\n{simulation.task_description()}\n{first.text}"
