@@ -105,3 +105,10 @@ def test_a_written_action_reads_back_as_itself(template, message):
     tokens = chat.written(prompt, message, tools).tokens
     assert [token in chat.stop_ids for token in tokens] == [False] * (len(tokens) - 1) + [True]
     assert chat.action(prompt, Completion(tokens, (), "stop"), tools).messages == (Message.from_action(message),)
+
+
+def test_the_supervised_steps_have_a_schedule_of_their_own(train):
+    own = {"steps": 5, "warmup_steps": 1, "schedule": "linear"}
+    run = train(warm_start=own, update={"warmup_steps": 9, "decay_to": 0.5}, eval={"tasks": 0})
+    lines = map(json.loads, (run.path / "warm_start.jsonl").read_text().splitlines())
+    assert [line["learning_rate"] for line in lines] == pytest.approx([0.005, 0.01, 0.0075, 0.005, 0.0025])

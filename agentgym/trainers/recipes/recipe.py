@@ -80,6 +80,10 @@ class WarmStartSettings(Settings):
     """The number of tasks in each supervised step."""
     learning_rate: NonNegativeFloat = 1e-5
     """The learning rate of the supervised steps."""
+    warmup_steps: NonNegativeInt = 0
+    """The supervised steps over which the learning rate rises to its full value."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls towards 0 over the rest of the supervised steps."""
     only_successes: bool = True
     """Whether only episodes that succeeded are imitated."""
 

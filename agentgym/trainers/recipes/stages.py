@@ -84,9 +84,9 @@ def load_stages(recipe: Recipe, by_label: Mapping[str, Recipe]) -> Stages:
 def _warm_start_recipe(first: Recipe) -> Recipe:
     """The preset `sft`, with the warm start's keys and the first stage's model, environment and optimiser."""
     settings = first.warm_start
-    plain = {"epochs", "minibatches", "aggregation", "horizon", "warmup_steps", "schedule", "decay_to"}
-    plain.add("reset_optimizer")
-    update = first.update.model_dump(exclude=plain, exclude_unset=True) | {"learning_rate": settings.learning_rate}
+    not_inherited = {"epochs", "minibatches", "aggregation", "horizon", "decay_to", "reset_optimizer"}
+    update = first.update.model_dump(exclude=not_inherited, exclude_unset=True)
+    update |= settings.model_dump(include={"learning_rate", "warmup_steps", "schedule"})
     return Recipe(
         model=first.model,
         env=first.env,
