@@ -303,3 +303,54 @@ def test_the_hardest_rooms_keep_the_contract():
 )
 def test_everyday_wording_is_read(reply, command):
     assert read_command(reply) == command
+
+
+@pytest.mark.parametrize("difficulty", [1, 5])
+def test_rooms_like_alfworlds_are_won_and_told_in_its_words(difficulty):
+    listing = r"(nothing|(a [a-z]+ \d+, )*(and )?a [a-z]+ \d+)"
+    place = rf"(On the \w+ \d+, you see {listing}|The \w+ \d+ is (closed|open\. In it, you see {listing}))\."
+    sentences = [
+        rf"You arrive at loc \d+\. {place}",
+        rf"You arrive at (?!loc)\w+ \d+\. {place}",
+        rf"You open the \w+ \d+\. {place}",
+        r"You pick up the \w+ \d+ from the \w+ \d+\.",
+        r"You put the \w+ \d+ in/on the \w+ \d+\.",
+        r"You move the \w+ \d+ to the \w+ \d+\.",
+        r"You (clean|heat|cool) the \w+ \d+ using the \w+ \d+\.",
+        r"You turn on the desklamp 1\.",
+        r"Nothing happens\.",
+    ]
+    env = agentgym.make("Household-v0", difficulty=difficulty, like_alfworld=True)
+    used = set()
+    for seed in range(100):
+        prompt, _ = env.reset(seed=seed)
+        assert re.search(rf"Looking quickly around you, you see {listing}\.\n\nYour task is to: ", prompt)
+        steps = [step for _, step in finish(env)]
+        assert steps[-1][4]["success"]
+        for observation, *_ in steps:
+            [sentence] = [sentence for sentence in sentences if re.fullmatch(sentence, observation)]
+            used.add(sentence)
+    assert used >= set(sentences[:-1])
+
+
+def test_in_an_untidy_room_the_oracle_searches_everywhere_and_passes_what_it_cannot_reach(monkeypatch):
+    contents = {"cabinet 2": (), "cabinet 1": ("pillow 1",), "safe 1": (), "shelf 2": (), "shelf 1": (), "sofa 1": ()}
+    state = State(contents, is_tidy=False, doorless=frozenset({"cabinet 2"}), blocked=frozenset({"shelf 2"}))
+    monkeypatch.setattr(household, "generate", lambda *task: (state, Goal("pick", "pillow", "shelf")))
+    env = agentgym.make("Household-v0", like_alfworld=True)
+    env.reset(seed=0)
+    commands, steps = zip(*finish(env), strict=True)
+    assert steps[0][0] == "Nothing happens."
+    assert commands == (
+        "go to shelf 2",
+        "go to shelf 1",
+        "go to sofa 1",
+        "go to safe 1",
+        "open safe 1",
+        "go to cabinet 2",
+        "go to cabinet 1",
+        "open cabinet 1",
+        "take pillow 1 from cabinet 1",
+        "go to shelf 1",
+        "put pillow 1 in/on shelf 1",
+    )

@@ -68,6 +68,8 @@ def test_recipe_takes_a_step(path, tiny_model, tmp_path, request, monkeypatch):
         tiny_model = vision.write(tmp_path / "model", "idefics3")
         small += ["warm_start.steps=1", "warm_start.tasks_per_step=1"]
         small += [f"model.image_options.{key}.longest_edge=16" for key in ("size", "max_image_size")]
+    if "alfworld" in path.name:
+        small += ["warm_start.steps=1", "warm_start.tasks_per_step=1", "warm_start.only_successes=false"]
     if "raft" in path.name:
         small.append("episodes=runs/quickstart")  # the tiny model has no success of its own
     with chat_server(

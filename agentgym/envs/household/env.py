@@ -10,17 +10,13 @@ from agentgym.base.validation import Switch, validate, whole_number
 from agentgym.core.messages import Action
 from agentgym.core.tasks import Task, Tasks, numbered_tasks
 from agentgym.envs.household import world
+from agentgym.envs.household.alfworld_words import AlfworldWords
+from agentgym.envs.household.plain_words import PlainWords
 from agentgym.envs.household.planner import next_command
 from agentgym.envs.household.protocol import TASK_TYPES, Refusal, check_task_types, choose, offer, turn
 from agentgym.envs.household.rooms import LEVELS, generate
 from agentgym.envs.turn_rewards import check_total
 from agentgym.gym.env import Env, Start, Step, not_running
-
-_RULES = (
-    "Reply with one command: go to PLACE, open PLACE, take THING from PLACE, put THING in/on PLACE, "
-    "clean THING with sinkbasin 1, heat THING with microwave 1, cool THING with fridge 1, use desklamp 1. "
-    "Go to a place before you act there. You can hold one thing."
-)
 
 
 @functools.cache
@@ -29,16 +25,6 @@ def _tasks(task_types: tuple[str, ...]) -> Tasks:
         Task(task.id, fields={"task_type": task_types[number % len(task_types)]}, split=task.split)
         for number, task in enumerate(numbered_tasks())
     )
-
-
-def _wording(goal: world.Goal) -> str:
-    if goal.task_type == "look":
-        return f"look at some {goal.thing} under the {goal.place} (hold it and use the lamp)"
-    if goal.task_type == "pick2":
-        return f"put two {goal.thing} in one {goal.place}"
-    adjective = world.ADJECTIVES.get(goal.task_type)
-    wanted = f"a {adjective} {goal.thing}" if adjective else f"some {goal.thing}"
-    return f"put {wanted} in {goal.place}"
 
 
 class Household(Env):
@@ -50,11 +36,12 @@ class Household(Env):
         max_turns: By default 15, 20, 30, 40 or 50, by difficulty.
         show_commands: End each observation with the admissible commands.
         turn_reward: Shared among the task's sub-goals, each of which pays once.
+        like_alfworld: Use the words of ALFWorld's engine, and fuller rooms in which a thing may be anywhere.
     """
 
     blocking = False
     replayable = True
-    shared = ("_state", "_goal", "_admissible", "_reached")  # each is replaced, never changed
+    shared = ("_state", "_goal", "_admissible", "_reached", "_words")  # each is replaced, never changed
 
     def __init__(
         self,
@@ -63,6 +50,7 @@ class Household(Env):
         max_turns: int | None = None,
         show_commands: bool = False,
         turn_reward: float = 0.2,
+        like_alfworld: bool = False,
     ) -> None:
         self.difficulty = validate("difficulty", difficulty, whole_number(1, max(LEVELS)))
         if max_turns is None:
@@ -70,27 +58,33 @@ class Household(Env):
         self.max_turns = validate("max_turns", max_turns, whole_number(1))
         self.show_commands = validate("show_commands", show_commands, Switch)
         self.turn_reward = check_total("turn_reward", turn_reward, allow_negative=True)
+        self.like_alfworld = validate("like_alfworld", like_alfworld, Switch)
         self.tasks = _tasks(check_task_types(task_types) or TASK_TYPES)
         self._turns_left = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         _, info = super().reset(seed=seed, options=options)
-        self._state, self._goal = generate(self.task.id, self.task.split, self.task["task_type"], self.difficulty)
+        task = self.task
+        is_tidy = not self.like_alfworld
+        self._state, self._goal = generate(task.id, task.split, task["task_type"], self.difficulty, is_tidy)
+        self._words = AlfworldWords(task.id) if self.like_alfworld else PlainWords()
         self._admissible = world.admissible(self._state)
         self._reached: frozenset[str] = frozenset()
         self._turns_left = self.max_turns
-        text = f"{_RULES}\n{world.describe_room(self._state)}\nYour task is to: {_wording(self._goal)}."
+        text = self._words.opening(self._state, self._goal)
         text, offered = offer(text, self._admissible, self.show_commands)
         return text, info | offered
 
     def step(self, action: Action) -> Step:
         if not self._turns_left:
             raise not_running()
-        chosen = choose(action, self._admissible, functools.partial(world.why_not, self._state))
+        chosen = choose(action, self._admissible, functools.partial(self._words.why_not, self._state))
         if isinstance(chosen, Refusal):
             text, error = chosen
         else:
-            self._state, text = world.apply(self._state, self._admissible[chosen])
+            command = self._admissible[chosen]
+            self._state = world.apply(self._state, command)
+            text = self._words.result(self._state, command)
             error = None
             self._admissible = world.admissible(self._state)
         stages = world.subgoals(self._state, self._goal)

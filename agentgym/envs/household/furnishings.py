@@ -48,7 +48,21 @@ _BELONGINGS = (
     | _group("alarmclock statue tissuebox vase", "cabinet coffeetable desk dresser shelf sidetable")
     | _group("pillow", "armchair bed sofa")
 )
-THINGS = _KITCHEN | _BATHROOM | _BELONGINGS
+
+# Only the fuller rooms have these.
+_MORE_IN_A_KITCHEN = (
+    _group("butterknife", "countertop diningtable drawer sinkbasin", "clean")
+    | _group("dishsponge", "cabinet countertop diningtable drawer sinkbasin", "clean")
+    | _group("glassbottle papertowelroll", "cabinet countertop diningtable garbagecan shelf")
+    | _group("houseplant", "countertop diningtable shelf sidetable")
+)
+_MORE_IN_A_BATHROOM = _group("plunger scrubbrush", "cabinet cart countertop toilet")
+_MORE_BELONGINGS = (
+    _group("box remotecontrol", "armchair coffeetable diningtable dresser ottoman sidetable sofa tvstand")
+    | _group("baseballbat basketball teddybear tennisracket", "armchair bed desk dresser sofa")
+    | _group("television wateringcan", "coffeetable dresser shelf sidetable tvstand")
+)
+THINGS = _KITCHEN | _BATHROOM | _BELONGINGS | _MORE_IN_A_KITCHEN | _MORE_IN_A_BATHROOM | _MORE_BELONGINGS
 
 
 def _room(task_types: str, things: dict[str, Thing], single: str, **several: int) -> RoomKind:
@@ -88,3 +102,55 @@ ROOM_KINDS = (
         sidetable=3,
     ),
 )
+
+
+def _some(kinds: str) -> dict[str, Thing]:
+    return {kind: THINGS[kind] for kind in kinds.split()}
+
+
+FULL_ROOM_KINDS = (
+    _room(
+        "pick clean heat cool pick2",
+        _KITCHEN | _MORE_IN_A_KITCHEN | _some("soapbottle spraybottle pencil vase"),
+        "coffeemachine fridge garbagecan microwave sidetable sinkbasin toaster",
+        cabinet=16,
+        countertop=3,
+        diningtable=2,
+        drawer=10,
+        shelf=3,
+        stoveburner=4,
+    ),
+    _room(
+        "pick clean pick2",
+        _BATHROOM | _MORE_IN_A_BATHROOM | _some("dishsponge tissuebox"),
+        "bathtubbasin cart countertop dresser garbagecan toilet toiletpaperhanger",
+        cabinet=5,
+        drawer=6,
+        handtowelholder=2,
+        shelf=3,
+        sinkbasin=2,
+        towelholder=2,
+    ),
+    _room(
+        "pick look pick2",
+        _BELONGINGS | _MORE_BELONGINGS | _some("bowl cloth mug"),
+        "armchair bed dresser garbagecan laundryhamper safe",
+        cabinet=4,
+        desk=2,
+        drawer=12,
+        shelf=12,
+        sidetable=2,
+    ),
+    _room(
+        "pick look pick2",
+        _BELONGINGS | _MORE_BELONGINGS | _some("candle houseplant plate"),
+        "diningtable dresser garbagecan ottoman sofa tvstand",
+        armchair=2,
+        cabinet=6,
+        coffeetable=2,
+        drawer=8,
+        shelf=12,
+        sidetable=4,
+    ),
+)
+"""The kinds of room that untidy ones are drawn from."""

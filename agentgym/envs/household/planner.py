@@ -4,6 +4,8 @@ from agentgym.envs.household.commands import Command, kind_of
 from agentgym.envs.household.furnishings import APPLIANCES, CLOSABLE, LAMP, LAMP_STANDS, THINGS
 from agentgym.envs.household.world import Goal, State, delivered, is_ready
 
+_NUMEROUS = ("cabinet", "drawer")
+
 
 def next_command(state: State, goal: Goal) -> Command:
     """A command that brings the goal nearer, from any state that is not yet won."""
@@ -29,7 +31,7 @@ def next_command(state: State, goal: Goal) -> Command:
 
 def _destination(state: State, goal: Goal) -> str:
     counts = delivered(state, goal)  # none start there, so the agent has seen every one
-    return max(counts, key=lambda place: (counts[place], bool(state.held) and place == state.at), default="")
+    return max(sorted(counts), key=lambda place: (counts[place], bool(state.held) and place == state.at), default="")
 
 
 def _recall(state: State, kind: str, skip: str = "") -> tuple[str, str] | None:
@@ -49,8 +51,15 @@ def _reach_into(state: State, place: str) -> Command | None:
 
 
 def _search(state: State, kinds: tuple[str, ...]) -> Command:
-    """Open places come first, since each takes one turn and not two."""
-    unseen = [place for place in state.contents if place not in state.seen and kind_of(place) in kinds]
+    """Open places come first, since each takes one turn and not two.
+
+    In a tidy room only these kinds of place are searched. In an untidy one all are, with the numerous ones last.
+    """
+    unseen = [place for place in state.contents if place not in state.seen]
+    if state.is_tidy:
+        unseen = [place for place in unseen if kind_of(place) in kinds]
+    else:
+        unseen.sort(key=lambda place: kind_of(place) in _NUMEROUS)
     if state.at in unseen:
         return Command("open", state.at)
     return Command("go", min(unseen, key=lambda place: kind_of(place) in CLOSABLE))

@@ -11,6 +11,7 @@ from agentgym.core.tasks import Split
 from agentgym.envs.household.commands import kind_of
 from agentgym.envs.household.furnishings import APPLIANCES, LAMP, LAMP_STANDS, ROOM_KINDS, THINGS, RoomKind
 from agentgym.envs.household.planner import next_command
+from agentgym.envs.household.untidy import draw_untidy
 from agentgym.envs.household.world import Goal, State, apply, is_won
 
 _HELDOUT_SHARE = 0.25
@@ -33,12 +34,15 @@ LEVELS = {
 
 
 @functools.lru_cache(maxsize=2048)
-def generate(task_id: str, split: Split, task_type: str, difficulty: int) -> tuple[State, Goal]:
+def generate(task_id: str, split: Split, task_type: str, difficulty: int, is_tidy: bool) -> tuple[State, Goal]:
     """A puzzle that the planner solves in time. A hash of its content decides which split may have it."""
     rng = random.Random(derive_seed("Household", task_id, task_type, difficulty))
     level = LEVELS[difficulty]
     while True:
-        state, goal = _draw(rng, task_type, level)
+        if is_tidy:
+            state, goal = _draw(rng, task_type, level)
+        else:
+            state, goal = draw_untidy(rng, task_type, rng.randint(*level.receptacles), level.things)
         heldout = derive_fraction("Household", *goal, str(state.contents)) < _HELDOUT_SHARE
         if heldout == (split == "heldout") and _solved_in(level.turns, state, goal):
             return state, goal
@@ -89,7 +93,7 @@ def _fill(rng: random.Random, room: RoomKind, places: list[str], goal: Goal, cou
 
 def _solved_in(turns: int, state: State, goal: Goal) -> bool:
     for _ in range(turns):
-        state, _ = apply(state, next_command(state, goal))
+        state = apply(state, next_command(state, goal))
         if is_won(state, goal):
             return True
     return False

@@ -1,6 +1,6 @@
 """The rules: which commands a state admits, what they do, and how far the goal has been reached."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from agentgym.envs.household.commands import Command, kind_of
@@ -8,7 +8,6 @@ from agentgym.envs.household.furnishings import APPLIANCES, CLOSABLE, LAMP, THIN
 
 _LAMP_NAME = f"{LAMP} 1"
 _UNDOES = {"heat": "cool", "cool": "heat"}
-ADJECTIVES = {"clean": "clean", "heat": "hot", "cool": "cool"}
 
 
 class Goal(NamedTuple):
@@ -31,11 +30,21 @@ class State(NamedTuple):
     """Pairs such as ("heat", "egg 1")."""
     seen: frozenset[str] = frozenset()
     """The receptacles that the agent has looked into. Only it moves things, so it knows what they hold."""
+    is_tidy: bool = True
+    """Whether every thing began in one of the places where its kind is usually kept."""
+    doorless: frozenset[str] = frozenset()
+    """The receptacles that have no door, although others of their kind do."""
+    blocked: frozenset[str] = frozenset()
+    """The receptacles that cannot be reached. They hold nothing."""
+
+    @property
+    def at_door(self) -> bool:
+        return kind_of(self.at) in CLOSABLE and self.at not in self.doorless
 
     @property
     def shut(self) -> bool:
         """Whether the agent stands at a closed receptacle."""
-        return kind_of(self.at) in CLOSABLE and self.at not in self.opened
+        return self.at_door and self.at not in self.opened
 
     @property
     def in_view(self) -> tuple[str, ...]:
@@ -47,7 +56,7 @@ def admissible(state: State) -> dict[str, Command]:
     at = state.at
     held = state.held
     commands = {f"go to {place}": Command("go", place) for place in state.contents if place != at}
-    if kind_of(at) in CLOSABLE:
+    if state.at_door:
         verb = "open" if state.shut else "close"
         commands[f"{verb} {at}"] = Command(verb, at)
     for thing in state.in_view:
@@ -67,93 +76,33 @@ def admissible(state: State) -> dict[str, Command]:
     return commands | {"look": Command("look"), "inventory": Command("inventory")}
 
 
-def apply(state: State, command: Command) -> tuple[State, str]:
-    """The state after an admissible command, and what the agent is told."""
+def apply(state: State, command: Command) -> State:
+    """The state after an admissible command."""
     verb, target, place = command
     match verb:
+        case "go" if target in state.blocked:
+            return state._replace(seen=state.seen | {target})
         case "go":
-            return _look_at_place(state._replace(at=target))
+            return _having_looked(state._replace(at=target))
         case "open":
-            return _look_at_place(state._replace(opened=state.opened | {target}))
+            return _having_looked(state._replace(opened=state.opened | {target}))
         case "close":
-            return state._replace(opened=state.opened - {target}), f"You close the {target}."
+            return state._replace(opened=state.opened - {target})
         case "take":
             left = tuple(thing for thing in state.contents[place] if thing != target)
-            return state._replace(held=target, contents={**state.contents, place: left}), f"You pick up the {target}."
+            return state._replace(held=target, contents={**state.contents, place: left})
         case "put":
-            contents = {**state.contents, place: (*state.contents[place], target)}
-            return state._replace(held="", contents=contents), f"You put the {target} in/on the {place}."
+            return state._replace(held="", contents={**state.contents, place: (*state.contents[place], target)})
         case "clean" | "heat" | "cool":
-            treated = state.treated - {(_UNDOES.get(verb), target)} | {(verb, target)}
-            return state._replace(treated=treated), f"You {verb} the {target}."
+            return state._replace(treated=state.treated - {(_UNDOES.get(verb), target)} | {(verb, target)})
         case "use":
-            return state._replace(lit=True), f"The {target} is on."
-        case "examine" if target == state.at:
-            return _look_at_place(state)
-        case "examine":
-            marks = [word for treatment, word in ADJECTIVES.items() if (treatment, target) in state.treated]
-            return state, f"The {target} is {' and '.join(marks) or 'as you found it'}."
-        case "inventory":
-            carried = f"the {state.held}" if state.held else "nothing"
-            return state, f"You are carrying {carried}."
+            return state._replace(lit=True)
         case _:
-            return state, describe_room(state)
+            return state
 
 
-def describe_room(state: State) -> str:
-    where = f"at the {state.at}" if state.at else "in the middle of a room"
-    return f"You are {where}. Places: {_listed(list(state.contents))}."
-
-
-def _look_at_place(state: State) -> tuple[State, str]:
-    if state.shut:
-        return state, f"The {state.at} is closed."
-    text = f"{'In' if state.at in state.opened else 'On'} the {state.at}, you see {_listed(state.in_view)}."
-    return state._replace(seen=state.seen | {state.at}), text
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names) or "nothing"
-
-
-def why_not(state: State, command: Command) -> str:
-    """The reason that a command is not admissible. It gives away nothing that the agent has not seen."""
-    return f"Nothing happens. {_obstacle(state, command)}"
-
-
-def _obstacle(state: State, command: Command) -> str:
-    verb, target, place = command
-    if verb in ("go", "open", "close") or (verb == "examine" and target in state.contents):
-        place = target
-    if place and not any(_names(place, name) for name in state.contents):
-        return f"There is no place called {place}."
-    if verb == "go":
-        return "You are there already."
-    if place and not _names(place, state.at):
-        return f"Go to the {place} first."
-    if verb in ("open", "close"):
-        if kind_of(state.at) not in CLOSABLE:
-            return "It has no door."
-        return f"It is {'closed' if state.shut else 'open'} already."
-    if verb in ("put", "examine", *APPLIANCES) and not _names(target, state.held):
-        return f"You are not holding the {target}."
-    if verb in APPLIANCES:
-        if verb in THINGS[kind_of(state.held)].treatments:
-            return f"That takes a {APPLIANCES[verb]}."
-        return f"You cannot {verb} that."
-    if verb not in ("put", "take", "use"):
-        return f"You cannot {verb} here."
-    if state.shut:
-        return f"The {state.at} is closed."
-    if not any(_names(target, thing) for thing in state.in_view):
-        return f"You see no {target} here."
-    if verb == "take" and kind_of(target) != LAMP:
-        return f"Put down the {state.held} first."
-    return f"You cannot {verb} that."
-
-
-def _names(written: str, name: str) -> bool:
-    return written in (name, kind_of(name))
+def _having_looked(state: State) -> State:
+    return state if state.shut else state._replace(seen=state.seen | {state.at})
 
 
 def is_ready(state: State, goal: Goal, thing: str) -> bool:
