@@ -23,7 +23,7 @@ RECIPE = {
     "tasks_per_step": 2,
     "sampler": {"name": "chain", "samples": 8},
     "rollout": {"max_turn_tokens": 12},
-    "update": {"learning_rate": 2e-5},
+    "update": {"learning_rate": 2e-5, "warmup_steps": 3, "beta1": 0.0},
 }
 
 
@@ -63,7 +63,7 @@ def ratios(runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[9101, 9102, 9103, 9104, 9105])
     parser.add_argument("--tasks", type=int, default=RECIPE["tasks_per_step"], help="in each step, on both sides")
     parser.add_argument("--micro-batch", type=int, help="TRL's; by default the best of a sweep")
     arguments, runs = parser.parse_args(), []

@@ -18,6 +18,8 @@ import agentgym
 from agentgym.chat.chat import Chat
 from agentgym.core.completion import Completion
 from agentgym.gym.steps import read_start, read_step
+from agentgym.learner.optimizer import schedule_factor
+from agentgym.learner.settings import UpdateSettings
 from agentgym.methods.tasks.shuffled import shuffled
 
 # Room for the longest workload's tokens, in pages small enough that short prompts share some.
@@ -72,6 +74,7 @@ def as_batch(games):
 
 
 def build(recipe, micro_batch, rollout_func, episodes, continuous=False):
+    update = UpdateSettings.read(recipe["update"])
     config = trl.GRPOConfig(
         output_dir=tempfile.gettempdir(),
         use_cpu=True,
@@ -86,8 +89,8 @@ def build(recipe, micro_batch, rollout_func, episodes, continuous=False):
         gradient_accumulation_steps=episodes // micro_batch,
         num_generations=min(recipe["sampler"]["samples"], episodes),
         max_completion_length=recipe["rollout"]["max_turn_tokens"],
-        learning_rate=recipe["update"]["learning_rate"],
-        lr_scheduler_type="constant",
+        learning_rate=update.learning_rate,
+        adam_beta1=update.beta1,
         beta=0.0,
         loss_type="dapo",  # a mean over the step's sampled tokens, as agentgym's default is
         seed=recipe.get("seed", 0),
@@ -98,13 +101,19 @@ def build(recipe, micro_batch, rollout_func, episodes, continuous=False):
         disable_tqdm=True,
     )
     transformers.logging.disable_progress_bar()
-    return trl.GRPOTrainer(
+    trainer = trl.GRPOTrainer(
         recipe["model"]["name"],
         reward_funcs=lambda score, **_: score,
         args=config,
         train_dataset=datasets.Dataset.from_dict({"prompt": ["unused"] * 10_000}),
         rollout_func=rollout_func,
     )
+    # TRL's own warm-up would spend its first step at a rate of 0.
+    trainer.create_optimizer()
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+        trainer.optimizer, lambda steps_taken: schedule_factor(update, steps_taken + 1, config.max_steps)
+    )
+    return trainer
 
 
 def tasks_of(recipe, step):
