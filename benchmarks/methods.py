@@ -1,167 +1,134 @@
-"""Compares six methods at equal budgets of sampled tokens. Needs the `bench` extra.
+"""Six methods on SmolLM2-135M-Instruct, with the same budget of sampled tokens on each of two environments.
 
-    python benchmarks/methods.py --pilot   # each method's learning rate, on seeds that the comparison never uses
-    python benchmarks/methods.py           # the comparison, with the rates below
-
-Runs go one to a core. Finished ones are kept in --out, so a second call goes on where the first stopped.
+In each, a method first gets its learning rate, on a seed that the comparison does not use. Every run has one thread.
+Start it again with the same --out to go on after a stop. It needs the `bench` extra and an idle machine.
 """
 
 import argparse
+import concurrent.futures
+import functools
 import itertools
-import json
 import multiprocessing
 import os
-import shutil
 from pathlib import Path
 from statistics import fmean
 
-os.environ["OMP_NUM_THREADS"] = "1"
-
-import torch
-import transformers
-from methods_report import draw_curves, print_comparison, print_pilot
-from small_model import save_small_model
+from methods_report import draw_curves, print_comparison
+from sweeps import sweep
+from workloads import MODEL
 
 import agentgym
 
-# Every method has 8 episodes a task, the same rewards and the same clipped loss. Options are at their defaults.
+RATES = [2e-5, 4e-5]
+PILOT_SEED = 101
+SEEDS = [0, 1, 2, 3, 4]
+SHARED = {
+    "model": {"name": MODEL, "device": "cpu", "precision": "float32"},
+    "tasks_per_step": 2,
+    "sampler": {"name": "chain", "samples": 8},
+    "update": {"warmup_steps": 3, "beta1": 0.0},
+    "checkpoint_every": 0,
+    "eval": {"tasks": 0},
+}
 METHODS = {
     "GRPO": {},
     "Turn-level GRPO": {"advantage": "turn_grpo"},
     "GiGPO": {"advantage": {"name": "gigpo", "invalid_penalty": 0.01}},
-    "SALT": {"advantage": "salt"},
     "Tree-GRPO": {"advantage": "tree_grpo", "sampler": {"name": "tree", "trees": 2, "branches": 3}},
     "GRPO + ECHO": {"auxiliary": {"echo": {}}},
+    "PPO": {"advantage": "gae", "auxiliary": {"value": {}}, "sampler": {"samples": 1}, "tasks_per_step": 16},
 }
 ENVS = {
-    "RockPaperScissors-v0": {"oracle_steps": 150, "random_steps": 20, "tasks_per_step": 2, "budget": 4_000},
-    "Sokoban-v0": {"oracle_steps": 500, "random_steps": 80, "tasks_per_step": 4, "budget": 16_000},
+    "Lookup-v1": {
+        "options": {"hops": 3, "max_turns": 4},
+        "reply_tokens": 12,
+        "token_budget": 2000,
+        "scored_on": {"tasks": "heldout", "limit": 64},
+    },
+    "GuessNumber-v1": {
+        "options": {"high": 7},
+        "reply_tokens": 3,
+        "token_budget": 1400,
+        "scored_on": {"tasks": "train", "sampler": {"samples": 16}},  # a held-out number is never worth guessing
+    },
 }
-OPTIONS, REPLY_TOKENS = {"difficulty": 1}, 3
-PILOT_SEEDS = {"RockPaperScissors-v0": [100, 101], "Sokoban-v0": [100]}
-PILOT_RATES = [3e-5, 1e-4, 3e-4, 1e-3]
-SEEDS = range(5)
-RATES = {env: dict.fromkeys(METHODS, 3e-4) for env in ENVS}
-RATES["RockPaperScissors-v0"] |= {"GRPO": 1e-3, "SALT": 1e-4}
-HELDOUT_TASKS = 300
 
 
-def recipe(env, model):
+def success(env, model):
+    """The share of episodes that a model wins at temperature 1."""
+    setting = ENVS[env]
+    trees = agentgym.collect(
+        env,
+        SHARED["model"] | {"name": str(model)},
+        env_options=setting["options"],
+        max_turn_tokens=setting["reply_tokens"],
+        temperature=1.0,
+        **setting["scored_on"],
+    )
+    return fmean(episode.success for tree in trees for episode in tree.episodes)
+
+
+def describe(env, run):
+    steps = [line for line in run.metrics if line["step"]]
     return {
-        "model": {"name": str(model), "device": "cpu", "max_batch": 64},
-        "env": {"id": env, **OPTIONS},
-        "tasks_per_step": ENVS[env]["tasks_per_step"],
-        "rollout": {"max_turn_tokens": REPLY_TOKENS},
-        "update": {"micro_batch_tokens": 768},
-        "eval": {"tasks": 0},
+        "success": success(env, run.path / "model"),
+        "tokens": list(itertools.accumulate(line["tokens/sampled"] for line in steps)),
+        "seconds": list(itertools.accumulate(line["seconds/rollout"] + line["seconds/update"] for line in steps)),
+        "curve": [unbranched_success(run, line["step"]) for line in steps],
     }
 
 
-def heldout(env, model, limit=HELDOUT_TASKS):
-    """An episode for each task, sampled as in training."""
-    options = {"env_options": OPTIONS, "max_turn_tokens": REPLY_TOKENS, "concurrency": 32}
-    return agentgym.collect(env, {"name": str(model), "device": "cpu"}, tasks="heldout", limit=limit, **options)
-
-
-@torch.no_grad()
-def observation_loss(model, trees):
-    """Mean cross-entropy of observation bodies, by an ordinary forward pass for each episode."""
-    module, losses = transformers.AutoModelForCausalLM.from_pretrained(model), []
-    for tree in trees:
-        nodes = list(tree.episodes[0].nodes())
-        ids = torch.tensor(nodes[-1].context())
-        each = torch.nn.functional.cross_entropy(module(ids[None]).logits[0, :-1], ids[1:], reduction="none")
-        for node in nodes:
-            first = node.length - len(node.tokens) - 1
-            losses += [loss for start, end in node.body for loss in each[first + start : first + end].tolist()]
-    return fmean(losses)
-
-
-def examine(env, model, folder):
-    """Every model predicts the observations of the same held-out episodes: those that the start played."""
-    shown = agentgym.read_trees(folder / "start" / "trees" / "000000-eval.jsonl")
-    return {
-        "success": fmean(tree.episodes[0].success for tree in heldout(env, model)),
-        "observation_loss": observation_loss(model, shown),
-    }
-
-
-def blur(env, folder):
-    """Imitate the random agent a little. The model then knows more than it shows, which is where RL starts from."""
-    options = {"split": "train", "limit": 1000, "env_options": OPTIONS, "progress": False}
-    agentgym.evaluate(env, "random", out=folder / "aimless", **options)
-    imitation = {"steps": ENVS[env]["random_steps"], "learning_rate": 1e-4, "only_successes": False}
-    own = {"steps": 0, "seed": 1000, "eval.tasks": 100, "eval.temperature": 1.0}
-    own["warm_start"] = imitation | {"data": str(folder / "aimless")}
-    agentgym.train(recipe(env, folder / "taught" / "model"), own, out=folder / "start", progress=False)
-
-
-def warm_start(job):
-    env, folder = job
-    if not (folder / "start.json").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        parameters = save_small_model(folder / "random", env, OPTIONS)
-        own = {"steps": 0, "seed": 1000, "warm_start": {"steps": ENVS[env]["oracle_steps"], "learning_rate": 1e-3}}
-        agentgym.train(recipe(env, folder / "random"), own, out=folder / "taught", progress=False)
-        blur(env, folder)
-        found = examine(env, folder / "start" / "model", folder) | {"parameters": parameters}
-        (folder / "start.json").write_text(json.dumps(found))
-    return env, json.loads((folder / "start.json").read_text())
-
-
-def unbranched_success(trees):
+def unbranched_success(run, step):
     """A subtree's first episode is an ordinary sample, so that trees and chains are measured alike."""
-    firsts = [{e.subtree: e for e in reversed(tree.episodes)}.values() for tree in trees]
-    return fmean(episode.success for episodes in firsts for episode in episodes)
+    firsts = {}
+    for number, tree in enumerate(agentgym.read_trees(run.path / "trees" / f"{step:06d}-train.jsonl")):
+        for episode in tree.episodes:
+            firsts.setdefault((number, episode.subtree), episode)
+    return fmean(episode.success for episode in firsts.values())
 
 
-def run(job):
-    env, method, rate, seed, folder = job
-    out = folder / f"{list(METHODS).index(method)}-{rate}-{seed}"
-    if not (result := out.with_name(f"{out.name}.json")).exists():
-        shutil.rmtree(out, ignore_errors=True)
-        own = {"seed": seed, "steps": 10_000, "token_budget": ENVS[env]["budget"], "update.learning_rate": rate}
-        lines = agentgym.train(
-            recipe(env, folder / "start" / "model"), METHODS[method] | own, out=out, progress=False
-        ).metrics
-        by_step = itertools.groupby(agentgym.read_trees(out), key=lambda tree: tree.step)
-        found = {
-            "env": env,
-            "method": method,
-            "rate": rate,
-            "seed": seed,
-            "tokens": list(itertools.accumulate(line["tokens/sampled"] for line in lines)),
-            "curve": [unbranched_success(trees) for _, trees in by_step],
-            "env_steps": sum(line["env_steps"] for line in lines),
-            "errors": sum(line["errors"] for line in lines),
-        }
-        result.write_text(json.dumps(found | examine(env, out / "model", folder)))
-        shutil.rmtree(out)
-    return json.loads(result.read_text())
+def train(env, method, grid, out):
+    setting = ENVS[env]
+    own = {
+        "env": {"id": env, **setting["options"]},
+        "rollout": {"max_turn_tokens": setting["reply_tokens"]},
+        "token_budget": setting["token_budget"],
+    }
+    return sweep(SHARED | own | METHODS[method], grid, out / env / method, functools.partial(describe, env))
+
+
+def train_all(pool, env, grids, out):
+    """The runs of each method, given each method's grid."""
+    futures = {method: pool.submit(train, env, method, grid, out) for method, grid in grids.items()}
+    return {method: future.result() for method, future in futures.items()}
+
+
+def choose_rates(pool, env, out):
+    grid = {"seed": [PILOT_SEED], "update.learning_rate": RATES}
+    rates = {}
+    for method, runs in train_all(pool, env, dict.fromkeys(METHODS, grid), out).items():
+        by_rate = {rate: run["success"] for rate, run in zip(RATES, runs, strict=True)}
+        rates[method] = max(by_rate, key=by_rate.get)
+        print(f"{method} on the pilot seed:", {rate: f"{share:.0%}" for rate, share in by_rate.items()}, flush=True)
+    return rates
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--pilot", action="store_true")
-    parser.add_argument("--rate", type=float, help="one learning rate for every method")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--envs", nargs="+", choices=ENVS, default=list(ENVS))
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
+    parser.add_argument("--workers", type=int, default=2, help="at most one for each core")
     arguments = parser.parse_args()
-    folders = {env: arguments.out / env for env in ENVS}
-    jobs = [
-        (env, method, rate, seed, folders[env])
-        for env, method in itertools.product(ENVS, METHODS)
-        for seed in (PILOT_SEEDS[env] if arguments.pilot else SEEDS)
-        for rate in (PILOT_RATES if arguments.pilot else [arguments.rate or RATES[env][method]])
-    ]
-    quiet = transformers.logging.disable_progress_bar
-    with multiprocessing.get_context("spawn").Pool(initializer=quiet) as pool:
-        starts = dict(pool.map(warm_start, folders.items(), chunksize=1))
-        results = pool.map(run, jobs, chunksize=1)
-    if arguments.pilot:
-        print_pilot(results)
-    else:
-        print_comparison(results, starts)
-        draw_curves(results, arguments.out / "comparison.png")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    by_env = {}
+    with concurrent.futures.ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
+        for env in arguments.envs:
+            rates = choose_rates(pool, env, arguments.out / "pilot")
+            grids = {method: {"seed": SEEDS, "update.learning_rate": [rate]} for method, rate in rates.items()}
+            by_env[env] = train_all(pool, env, grids, arguments.out / "comparison")
+            print(f"\n{env}: the untrained model wins {pool.submit(success, env, MODEL).result():.0%}\n")
+            print_comparison(by_env[env], rates)
+    draw_curves(by_env, arguments.out / "comparison.png")
 
 
 if __name__ == "__main__":

@@ -1,74 +1,75 @@
 """The tables and the picture of `methods.py`. The first method is the baseline."""
 
-from collections import defaultdict
-
 import numpy as np
 from matplotlib.figure import Figure
-from scipy import stats
+
+from agentgym.evaluation.statistics import margin_over_runs
+
+AXES = {"tokens": "Sampled tokens", "seconds": "Seconds of training"}
 
 
-def grouped(results):
-    """By environment and method, in the order in which they came."""
-    groups = defaultdict(lambda: defaultdict(list))
-    for result in results:
-        groups[result["env"]][result["method"]].append(result)
-    return groups
+def with_interval(values, sign=""):
+    """The mean over seeds, with Student's 95% interval."""
+    mean = np.mean(values)
+    margin = margin_over_runs([list(values)])
+    return f"{mean:{sign}.0f} ({mean - margin:{sign}.0f} to {mean + margin:{sign}.0f})"
 
 
-def column(runs, key):
-    return np.array([run[key] for run in sorted(runs, key=lambda run: run["seed"])])
+def paired(values, baseline):
+    """The mean difference on the same seeds, in bold if its interval excludes 0."""
+    differences = values - baseline
+    text = with_interval(differences, "+")
+    return f"**{text}**" if abs(differences.mean()) > margin_over_runs([list(differences)]) else text
 
 
-def paired(runs, baseline, key, scale, digits):
-    """The mean difference on the same seeds, with Student's 95% interval."""
-    differences = scale * (column(runs, key) - column(baseline, key))
-    mean, half = differences.mean(), stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
-    text = f"{mean:+.{digits}f} ({mean - half:+.{digits}f} to {mean + half:+.{digits}f})"
-    return f"**{text}**" if abs(mean) > half else text
+def final_success(runs):
+    return 100 * np.array([run["success"] for run in runs])
 
 
-def print_pilot(results):
-    for env, methods in grouped(results).items():
-        for method, runs in methods.items():
-            rates = {
-                run["rate"]: column([r for r in runs if r["rate"] == run["rate"]], "success").mean() for run in runs
-            }
-            print(f"{env}, {method}: {max(rates, key=rates.get)}, of", {r: f"{s:.0%}" for r, s in rates.items()})
+def total_seconds(runs):
+    return np.array([run["seconds"][-1] for run in runs])
 
 
-def print_comparison(results, starts):
-    for env, methods in grouped(results).items():
-        start, baseline = starts[env], next(iter(methods.values()))
-        print(f"\n{env}: {start['parameters']:,} parameters, {sum(column(results, 'errors'))} errors in all runs\n")
-        print("| Method | Rate | Success | Points over GRPO | Updates | Env steps | Observation loss | Over GRPO |")
-        print("|---" * 8 + "|")
-        print(f"| The warm start | | {start['success']:.1%} | | | | {start['observation_loss']:.2f} | |")
-        for method, runs in methods.items():
-            cells = [
-                method,
-                f"{runs[0]['rate']:.0e}".replace("e-0", "e-"),
-                f"{column(runs, 'success').mean():.1%}",
-                "" if runs is baseline else paired(runs, baseline, "success", 100, 1),
-                f"{np.mean([len(run['curve']) for run in runs]):.0f}",
-                f"{column(runs, 'env_steps').mean():,.0f}",
-                f"{column(runs, 'observation_loss').mean():.2f}",
-                "" if runs is baseline else paired(runs, baseline, "observation_loss", 1, 2),
-            ]
-            print(f"| {' | '.join(cells)} |")
+def print_comparison(methods, rates):
+    baseline = next(iter(methods.values()))
+    print("| Method | Rate | Success, % | Points over GRPO | Tokens | Updates | Seconds | Seconds over GRPO |")
+    print("|---" * 8 + "|")
+    for method, runs in methods.items():
+        cells = [
+            method,
+            f"{rates[method]:.0e}".replace("e-0", "e-"),
+            with_interval(final_success(runs)),
+            "" if runs is baseline else paired(final_success(runs), final_success(baseline)),
+            f"{np.mean([run['tokens'][-1] for run in runs]):,.0f}",
+            f"{np.mean([len(run['curve']) for run in runs]):.1f}",
+            f"{total_seconds(runs).mean():.0f}",
+            "" if runs is baseline else paired(total_seconds(runs), total_seconds(baseline)),
+        ]
+        print(f"| {' | '.join(cells)} |")
 
 
-def draw_curves(results, path, bins=6):
-    groups = grouped(results)
-    figure = Figure(figsize=(5 * len(groups), 3.8), layout="constrained")
-    for axes, (env, methods) in zip(figure.subplots(1, len(groups), squeeze=False)[0], groups.items(), strict=True):
-        edges = np.linspace(0, min(run["tokens"][-1] for runs in methods.values() for run in runs), bins + 1)
-        middles = (edges[1:] + edges[:-1]) / 2
-        for method, runs in methods.items():
-            curves = [100 * stats.binned_statistic(run["tokens"], run["curve"], bins=edges).statistic for run in runs]
-            mean, error = np.mean(curves, axis=0), stats.sem(curves)
-            axes.plot(middles, mean, marker="o", markersize=3, label=method)
-            axes.fill_between(middles, mean - error, mean + error, alpha=0.12)
-        axes.set(title=env, xlabel="Sampled tokens", ylabel="Success while training, %")
-        axes.grid(alpha=0.3)
+def draw_curve(axes, method, runs, spent, points=5):
+    """A step's episodes measure the model as it was before that step, and the last point is the final evaluation."""
+    shares = np.linspace(0, 1, points)
+    curves = []
+    for run in runs:
+        before_each_step = np.array([0, *run[spent]]) / run[spent][-1]
+        curves.append(100 * np.interp(shares, before_each_step, [*run["curve"], run["success"]]))
+    places = shares * np.mean([run[spent][-1] for run in runs])
+    mean = np.mean(curves, axis=0)
+    error = np.std(curves, axis=0, ddof=1) / np.sqrt(len(curves))
+    axes.plot(places, mean, marker="o", markersize=3, label=method)
+    axes.fill_between(places, mean - error, mean + error, alpha=0.1)
+
+
+def draw_curves(by_env, path):
+    figure = Figure(figsize=(10, 0.5 + 3.3 * len(by_env)), layout="constrained")
+    rows = figure.subplots(len(by_env), len(AXES), squeeze=False)
+    for row, (env, methods) in zip(rows, by_env.items(), strict=True):
+        for axes, (spent, label) in zip(row, AXES.items(), strict=True):
+            for method, runs in methods.items():
+                draw_curve(axes, method, runs, spent)
+            axes.set(title=env, xlabel=label, ylabel="Success, %", ylim=(0, 100))
+            axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
