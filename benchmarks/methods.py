@@ -19,7 +19,7 @@ from workloads import MODEL
 
 import agentgym
 
-RATES = [2e-5, 4e-5]
+RATES = [2e-5, 4e-5, 8e-5]
 PILOT_SEED = 101
 SEEDS = [0, 1, 2, 3, 4]
 SHARED = {
