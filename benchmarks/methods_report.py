@@ -12,7 +12,7 @@ def with_interval(values, sign=""):
     """The mean over seeds, with Student's 95% interval."""
     mean = np.mean(values)
     margin = margin_over_runs([list(values)])
-    return f"{mean:{sign}.0f} ({mean - margin:{sign}.0f} to {mean + margin:{sign}.0f})"
+    return f"{mean:{sign}z.0f} ({mean - margin:{sign}z.0f} to {mean + margin:{sign}z.0f})"
 
 
 def paired(values, baseline):

@@ -1,7 +1,7 @@
 """What a critic, a teacher and stored episodes each teach SmolLM2-135M-Instruct on Lookup-v0.
 
 It runs the recipes in trainers/, in a folder where a finished run is not repeated. The teacher and the stored episodes
-come from one run of the quickstart.
+come from one run of quickstart-v0, whose trees branch.
 """
 
 import argparse
@@ -24,7 +24,7 @@ def evaluate(model, out):
 
 
 def prepare():
-    agentgym.train("quickstart", {"eval.tasks": 0}, out="runs/quickstart", resume=True, progress=False)
+    agentgym.train("quickstart-v0", {"eval.tasks": 0}, out="runs/quickstart", resume=True, progress=False)
     if not Path("runs/successes.jsonl").exists():
         agentgym.export("runs/quickstart", out="runs/successes.jsonl", successes=True)
     print(json.dumps({"start": evaluate(START, "start"), "teacher": evaluate("runs/quickstart/model", "teacher")}))

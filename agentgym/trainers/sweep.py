@@ -10,8 +10,8 @@ from urllib.parse import quote
 from agentgym.base.errors import ConfigError
 from agentgym.core.run_folder import check_unused, new_folder
 from agentgym.trainers.progress import Progress
-from agentgym.trainers.recipes.files import RecipeSource, load_recipes
-from agentgym.trainers.recipes.stages import load_stages
+from agentgym.trainers.recipes.files import RecipeSource
+from agentgym.trainers.recipes.versions import load_for_run
 from agentgym.trainers.train import Run, train
 
 _LONGEST_NAME = 255  # of a folder, on common file systems
@@ -41,7 +41,7 @@ def sweep(
         raise ConfigError("--resume needs the folder of the sweep. Add --out DIR.")
     by_name = _combinations(grid)
     for changes in by_name.values():
-        load_stages(*load_recipes(recipe, changes, {}))
+        load_for_run(recipe, [changes])
     path = new_folder("sweep") if out is None else Path(out).expanduser()
     if not resume:
         if any(path.glob("*/config.json")):

@@ -10,9 +10,8 @@ from agentgym.base.errors import ConfigError
 from agentgym.base.options import parse_assignments
 from agentgym.core.run_folder import new_folder
 from agentgym.trainers.progress import Progress
-from agentgym.trainers.recipes.files import RecipeSource, load_recipes
-from agentgym.trainers.recipes.resuming import keys_to_keep
-from agentgym.trainers.recipes.stages import load_stages
+from agentgym.trainers.recipes.files import RecipeSource
+from agentgym.trainers.recipes.versions import load_for_run
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,15 @@ def train(
         **keys: More overrides, such as `steps=2` or `env="Cities-v0"`.
     """
     changes = overrides if isinstance(overrides, Mapping) else parse_assignments(overrides)
-    settings, by_stage = load_recipes(recipe, changes, keys)
     if resume and out is None:
         raise ConfigError("--resume needs the folder of the run. Add --out DIR.")
     name = "run" if isinstance(recipe, Mapping) else Path(recipe).stem
     path = new_folder(name) if out is None else Path(out).expanduser()
-    if resume and (kept := keys_to_keep(settings, path)):
-        settings, by_stage = load_recipes(recipe, changes, keys, kept)
-    stages = load_stages(settings, by_stage)
+    stages = load_for_run(recipe, [changes, keys], path if resume else None)
     from agentgym.learner.ranks import joined
     from agentgym.trainers.launch import follow, lead
 
-    with joined(settings.model.device) as ranks, stages.surroundings.roles.in_use():
+    with joined(stages.recipe.model.device) as ranks, stages.surroundings.roles.in_use():
         if ranks.rank == 0:
             return Run(path, lead(stages, ranks, path, resume, Progress(shown=progress)))
         return Run(follow(stages, ranks) or path, [])

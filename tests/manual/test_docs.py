@@ -31,12 +31,13 @@ every_page = pytest.mark.parametrize(
 @pytest.fixture
 def quick_training(monkeypatch, tiny_model):
     module = importlib.import_module("agentgym.trainers.train")
-    load, small = module.load_recipes, {"model": tiny_model, "steps": 1, "tasks_per_step": 1, "eval.tasks": 1}
-    monkeypatch.setattr(module, "load_recipes", lambda *sources: load(*sources, small))
+    load = module.load_for_run
+    small = {"model": tiny_model, "steps": 1, "tasks_per_step": 1, "eval.tasks": 1}
+    monkeypatch.setattr(module, "load_for_run", lambda source, changes, run: load(source, [*changes, small], run))
 
 
 @every_page
-def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training, tiny_model, request):
+def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training, tiny_model, request, caplog):
     if page.stem in ("README", "coding", "sandboxes"):
         request.getfixturevalue("sandboxed")
     monkeypatch.chdir(tmp_path)
@@ -67,6 +68,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, cli, quick_training, tiny_mo
                 status, printed, error = cli(*arguments)
                 assert (program, status) == ("agentgym", 0), printed + error
                 assert "left out" not in printed
+                assert "earlier quickstart" not in error + caplog.text
         elif language == "text" and code.startswith("passed "):  # the report of the check that was just run
             assert code == printed
         elif language not in ("exchange", "text"):  # set-up, benchmarks, and commands on large downloads

@@ -39,7 +39,7 @@ def server(small_model, tmp_path_factory):
 def through_vllm(server, tmp_path):
     def run(*keys):
         engine = ["engine=vllm", f'engine.urls=["{server[0]}"]']
-        return agentgym.train("quickstart", [*engine, *keys], out=tmp_path / "run")
+        return agentgym.train("quickstart-v0", [*engine, *keys], out=tmp_path / "run")
 
     return run
 

@@ -10,7 +10,7 @@ from agentgym.trainers.recipes.files import load_recipe, load_recipes
 from agentgym.trainers.recipes.methods import load_methods
 
 
-def recipe(*overrides, source="quickstart"):
+def recipe(*overrides, source="quickstart-v0"):
     return load_recipe(source, parse_assignments(overrides))
 
 
@@ -47,7 +47,7 @@ def test_choosing_another_plug_in_drops_the_options_of_the_old_one(order):
 
 def test_a_file_extends_another_and_its_paths_are_beside_it(tmp_path):
     (tmp_path / "my.py").touch()
-    (tmp_path / "base.toml").write_bytes('\ufeffextends = "quickstart"\r\nenv = "my.py:A-v0"\r\nsteps = 3\r\n'.encode())
+    (tmp_path / "base.toml").write_bytes('\ufeffextends = "quickstart-v0"\r\nenv = "my.py:A-v0"\r\nsteps = 3\r\n'.encode())
     (tmp_path / "run.toml").write_text('extends = "base.toml"\nseed = 4\n')
     loaded = recipe(source=tmp_path / "run.toml")
     assert (loaded.seed, loaded.steps, loaded.env.id, loaded.sampler.name) == (4, 3, f"{tmp_path}/my.py:A-v0", "tree")
@@ -101,7 +101,7 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
 )
 def test_a_mistake_is_explained_before_the_model_loads(tmp_path, override, message):
     with pytest.raises(ConfigError, match=message):
-        agentgym.train("quickstart", [f"model={tmp_path}/absent", override], out=tmp_path / "run")
+        agentgym.train("quickstart-v0", [f"model={tmp_path}/absent", override], out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

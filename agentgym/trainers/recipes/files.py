@@ -47,9 +47,15 @@ def load_recipe(source: RecipeSource, *overrides: Mapping[str, Any]) -> Recipe:
     return _checked(_layers(source, overrides))
 
 
-def load_recipes(source: RecipeSource, *overrides: Mapping[str, Any]) -> tuple[Recipe, dict[str, Recipe]]:
-    """The same, and the recipe of each of its stages. A stage's own keys count last, after the overrides."""
-    layers = _layers(source, overrides)
+def load_recipes(
+    source: RecipeSource, *overrides: Mapping[str, Any], root: str | None = None
+) -> tuple[Recipe, dict[str, Recipe]]:
+    """The same, and the recipe of each of its stages. A stage's own keys count last, after the overrides.
+
+    Args:
+        root: A built-in recipe to put in place of the one that the source is, or extends in the end.
+    """
+    layers = _layers(source, overrides, root)
     recipe = _checked(layers)
     shared = [{key: value for key, value in layer.items() if key != "stages"} for layer in layers]
     layers = [{"stages": _stages_of_preset(layers)}, *layers]
@@ -75,6 +81,22 @@ def load_recipes(source: RecipeSource, *overrides: Mapping[str, Any]) -> tuple[R
     return recipe, by_stage
 
 
+def unchecked_table(source: RecipeSource, *overrides: Mapping[str, Any], root: str | None = None) -> Table:
+    """The keys that `load_recipes` would find set, without its checks and their warnings."""
+    table, _ = _combined(_layers(source, overrides, root))
+    return table
+
+
+def has_root(source: RecipeSource, name: str) -> bool:
+    """Whether the source is that built-in recipe, or extends it in the end."""
+    return _layers(source, ())[0] == _built_in(name)
+
+
+def _built_in(name: str) -> Table:
+    [table] = _read(BUILT_IN / f"{name}.toml", trail=())
+    return table
+
+
 def _check_memory_of_stage(stage: Recipe, whole_run: Recipe) -> None:
     missing = sorted(stage.memory.model_fields_set - whole_run.memory.model_fields_set)
     if missing:
@@ -82,12 +104,14 @@ def _check_memory_of_stage(stage: Recipe, whole_run: Recipe) -> None:
         raise ConfigError(f"Its preset needs the memory, which holds for the whole run. Set {keys} outside the stage.")
 
 
-def _layers(source: RecipeSource, overrides: Sequence[Mapping[str, Any]]) -> list[Table]:
+def _layers(source: RecipeSource, overrides: Sequence[Mapping[str, Any]], root: str | None = None) -> list[Table]:
     """The tables of what a recipe extends, then its own, and then the overrides."""
     if isinstance(source, Mapping):
         layers = _with_bases(source, Path(), trail=())
     else:
         layers = _read(_find(source, Path()), trail=())
+    if root:
+        layers[0] = _built_in(root)
     changes: Table = {}
     for override in overrides:
         changes = _update(changes, _tables(override))
@@ -103,16 +127,22 @@ def _stages_of_preset(layers: Sequence[Table]) -> Table:
     return stages
 
 
-def _checked(layers: list[Table], *, is_stage: bool = False) -> Recipe:
+def _combined(layers: list[Table]) -> tuple[Table, list[Table]]:
+    """One table with all that the layers set, and the layers with their preset's table in front."""
     table = _update({}, functools.reduce(_merge, layers))
     preset = table.pop("preset", None)
     if preset is not None:
         layers = [_preset(preset), *layers]
         table = _merge(layers[0], table)
         _warn_of_another_env(preset, layers[0].get("env"), table.get("env"))
+    _fill_in_names(table)
+    return table, layers
+
+
+def _checked(layers: list[Table], *, is_stage: bool = False) -> Recipe:
+    table, layers = _combined(layers)
     if is_stage:
         table.pop("stages", None)
-    _fill_in_names(table)
     recipe = Recipe.read(table)
     for seam in _PLUGIN_LISTS:
         check_turned_off(recipe, seam, [layer[seam] for layer in layers if isinstance(layer.get(seam), dict)])

@@ -53,6 +53,16 @@ def keys_to_keep(recipe: Recipe, run: Path) -> dict[str, Any]:
     }
 
 
+def began_with(run: Path, candidate: dict[str, Any], rival: dict[str, Any]) -> bool:
+    """Whether a stored run agrees with the candidate's table in every key that has another value in the rival's."""
+    stored = read_config(run).get("recipe", {})
+    defaults = Recipe.defaults() | EARLIER_DEFAULTS
+    of_candidate = defaults | _dotted(candidate)
+    of_rival = defaults | _dotted(rival)
+    differing = [key for key, value in of_candidate.items() if of_rival.get(key, _ABSENT) != value]
+    return all(_find(stored, key, defaults.get(key, _ABSENT)) == of_candidate[key] for key in differing)
+
+
 def resume_rules(stages: Stages, finished: int = 0) -> ResumeRules:
     """The rules for a run that has finished this many stages, whose lengths can then no longer change."""
     free = set(FREE_ON_RESUME)
@@ -82,3 +92,13 @@ def _find(table: Any, dotted_key: str, default: Any) -> Any:
             return default
         table = table[name]
     return table
+
+
+def _dotted(table: dict[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, value in table.items():
+        if isinstance(value, dict):
+            values |= {f"{name}.{key}": inner for key, inner in _dotted(value).items()}
+        else:
+            values[name] = value
+    return values
