@@ -116,6 +116,7 @@ def choose_rates(pool, env, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", nargs="+", choices=ENVS, default=list(ENVS))
+    parser.add_argument("--rate", type=float, help="one learning rate for every method, in place of the pilot's")
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
     parser.add_argument("--workers", type=int, default=2, help="at most one for each core")
     arguments = parser.parse_args()
@@ -123,7 +124,10 @@ def main():
     by_env = {}
     with concurrent.futures.ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
         for env in arguments.envs:
-            rates = choose_rates(pool, env, arguments.out / "pilot")
+            if arguments.rate:
+                rates = dict.fromkeys(METHODS, arguments.rate)
+            else:
+                rates = choose_rates(pool, env, arguments.out / "pilot")
             grids = {method: {"seed": SEEDS, "update.learning_rate": [rate]} for method, rate in rates.items()}
             by_env[env] = train_all(pool, env, grids, arguments.out / "comparison")
             print(f"\n{env}: the untrained model wins {pool.submit(success, env, MODEL).result():.0%}\n")
