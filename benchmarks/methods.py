@@ -1,6 +1,8 @@
 """Six methods on SmolLM2-135M-Instruct, with the same budget of sampled tokens on each of two environments.
 
-In each, a method first gets its learning rate, on a seed that the comparison does not use. Every run has one thread.
+In each, a method first gets its learning rate on a seed that the comparison does not use, unless --rate gives one for
+all. Every run has one thread.
+
 Start it again with the same --out to go on after a stop. It needs the `bench` extra and an idle machine.
 """
 
