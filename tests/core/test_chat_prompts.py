@@ -55,7 +55,7 @@ def test_a_chat_in_memory_may_be_an_array_or_hold_messages(chat):
     assert play(ToolEnv, data=[{"prompt": chat, "answer": "42"}]) == (SHOWN, 1)
 
 
-def test_a_verl_row_is_graded_by_its_ground_truth(tmp_path):
+def test_a_verl_row_is_graded_by_its_ground_truth(tmp_path, sandboxed):
     path = save(tmp_path / "train.parquet", {"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "42"}})
     assert play(ToolEnv, data=path) == (SHOWN, 1)
     shown, reward = play("Math-v0", data=path)

@@ -100,6 +100,6 @@ def test_the_coder_and_the_tester_are_paid_by_the_valid_tests(code, tests, payof
     assert [each.success for each in game.episodes] == winners
 
 
-def test_a_duel_needs_reference_functions():
+def test_a_duel_needs_reference_functions(sandboxed):
     with pytest.raises(agentgym.ConfigError, match="reference function"):
         agentgym.make("CodeDuel-v0", data=[{"prompt": "Echo.", "tests": [{"input": "1", "output": "1"}]}], heldout=0)

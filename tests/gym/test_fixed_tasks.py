@@ -71,7 +71,9 @@ SOURCES = {
 
 @pytest.mark.parametrize("change", [edit, lambda file: file.unlink()], ids=["edited", "removed"])
 @pytest.mark.parametrize("name", SOURCES)
-def test_a_file_that_changes_in_mid_run_is_not_read_again(file, name, change):
+def test_a_file_that_changes_in_mid_run_is_not_read_again(file, name, change, request):
+    if name == "maths":
+        request.getfixturevalue("sandboxed")
     assert prompts(lambda: SOURCES[name](file), lambda: change(file)) == ["Old 0?", "Old 1?"]
 
 

@@ -47,7 +47,8 @@ def test_choosing_another_plug_in_drops_the_options_of_the_old_one(order):
 
 def test_a_file_extends_another_and_its_paths_are_beside_it(tmp_path):
     (tmp_path / "my.py").touch()
-    (tmp_path / "base.toml").write_bytes('\ufeffextends = "quickstart-v0"\r\nenv = "my.py:A-v0"\r\nsteps = 3\r\n'.encode())
+    saved_on_windows = '\ufeffextends = "quickstart-v0"\r\nenv = "my.py:A-v0"\r\nsteps = 3\r\n'
+    (tmp_path / "base.toml").write_bytes(saved_on_windows.encode())
     (tmp_path / "run.toml").write_text('extends = "base.toml"\nseed = 4\n')
     loaded = recipe(source=tmp_path / "run.toml")
     assert (loaded.seed, loaded.steps, loaded.env.id, loaded.sampler.name) == (4, 3, f"{tmp_path}/my.py:A-v0", "tree")

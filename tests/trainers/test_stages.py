@@ -149,7 +149,7 @@ def test_a_stage_may_have_another_environment(base, own, tmp_path):
 
 
 def test_a_stage_has_the_recipes_keys_and_then_its_own(caplog):
-    recipe = {"extends": "quickstart", "stages": {"a": {"preset": "sft", "steps": 3}, "b": {"steps": 4}, "c": {}}}
+    recipe = {"extends": "quickstart-v0", "stages": {"a": {"preset": "sft", "steps": 3}, "b": {"steps": 4}, "c": {}}}
     _, stages = load_recipes(recipe, {"steps": 1, "stages.b.advantage": "rloo", "stages.c": False, "seed": 7})
     found = {
         label: (stage.steps, stage.advantage.name, [*stage.auxiliary], stage.seed) for label, stage in stages.items()
