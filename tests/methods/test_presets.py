@@ -158,7 +158,7 @@ def test_a_token_budget_ends_the_run(train):
 
 
 def test_a_preset_replaces_the_method_of_the_base_and_yields_to_what_stands_beside_it():
-    recipe = load_recipe("quickstart", {"preset": "gigpo", "advantage.gamma": 0.5, "auxiliary.kl": False})
+    recipe = load_recipe("quickstart-v0", {"preset": "gigpo", "advantage.gamma": 0.5, "auxiliary.kl": False})
     assert recipe.advantage.model_dump() == {"name": "gigpo", "invalid_penalty": 0.01, "gamma": 0.5}
     assert (recipe.sampler.name, recipe.auxiliary, recipe.update.learning_rate) == ("chain", {}, 1e-5)
     again = load_recipe({"extends": "quickstart", "preset": "treerl", "update.epochs": 3}, {"preset": "Dr_GRPO"})

@@ -95,7 +95,7 @@ def _find(table: Any, dotted_key: str, default: Any) -> Any:
 
 
 def _dotted(table: dict[str, Any]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in table.items():
         if isinstance(value, dict):
             values |= {f"{name}.{key}": inner for key, inner in _dotted(value).items()}
