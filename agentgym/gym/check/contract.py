@@ -22,6 +22,7 @@ from agentgym.gym.steps import read_start, read_step
 from agentgym.gym.wrappers import innermost
 
 _FORKS_PER_EPISODE = 8
+_KEEP_ON_SELF = "Keep state on self, and not in a global or a class attribute."
 
 
 class _Skipped(Exception):
@@ -161,7 +162,30 @@ class _Checker:
                         self._replay(fork, recording, turn, "a fork differs from a replay, so it lost or shares state.")
                     self._replay(parent, recording, turn, "playing a fork changed its parent, so they share state.")
                 forks += 1
+        with self._opened() as env, self._opened() as neighbour:
+            for seed in self.seeds:
+                recording = self._record(seed, oracle_share=1)
+                self._end_after_a_fork(env, recording)
+                self._replay_beside(env, neighbour, recording)
         return f"{forks} forks match a replay and leave their parent alone"
+
+    def _end_after_a_fork(self, parent: Env, recording: _Recording) -> None:
+        """The parent skips to the last action, since repeating the fork's would hide a tool that sets a value."""
+        last_action = recording.actions[-1]
+        parent.reset(seed=recording.seed)
+        alone = copy.deepcopy(parent.step(last_action))
+        parent.reset(seed=recording.seed)
+        with closing(parent.fork()) as fork:
+            self._replay(fork, recording, 0, "a fork differs from a replay, so it lost or shares state.")
+        problem = f"Seed {recording.seed}: playing a fork changed its parent, so they share state. {_KEEP_ON_SELF}"
+        _expect_same(parent.step(last_action), alone, problem)
+
+    def _replay_beside(self, env: Env, neighbour: Env, recording: _Recording) -> None:
+        """Another episode begins while this one is under way, as happens in training."""
+        env.reset(seed=recording.seed)
+        neighbour.reset(seed=recording.seed + 1)
+        problem = f"starting another episode changed this one, so they share state. {_KEEP_ON_SELF}"
+        self._replay(env, recording, 0, problem)
 
     def oracle(self) -> str:
         with self._opened() as env:
