@@ -101,6 +101,17 @@ def test_the_command_examines_a_whole_evaluation(path, cli):
     assert len(list(agentgym.read_trees("why"))) == 2
 
 
+def test_an_environment_given_for_a_suite_needs_the_name_that_it_is_for(path, tmp_path):
+    (tmp_path / "suite.toml").write_text(
+        'limit = 1\n[envs.own]\nid = "path.py"\nsplit = "all"\n[envs.lookup]\nid = "Lookup-v1"\n'
+    )
+    evaluate("suite.toml", walker(3))
+    with pytest.raises(ConfigError, match="Choose it with --name: lookup, own"):
+        agentgym.blame("run", None, walker(), env=path)
+    found = agentgym.blame("run", None, walker(), env=path, name="own", progress=False)
+    assert found["by_tool"] == {"jump": 1}
+
+
 def test_a_whole_evaluation_is_summed_up_by_tool_and_turn(path):
     evaluate(path, walker(4))
     found = agentgym.blame("run", None, walker(), samples=4, progress=False)

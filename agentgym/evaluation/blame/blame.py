@@ -82,6 +82,11 @@ def blame(
     path = new_folder("blame") if out is None else Path(out).expanduser()
     check_unused(path)
     settings = {each: read_setting(source, each) for each in {name_of(failure.tree) for failure in failures}}
+    if len(settings) > 1 and (env or env_options):
+        raise ConfigError(
+            f"{source} has failures in several environments, and the environment or options that you gave can be for "
+            f"only one. Choose it with --name: {', '.join(sorted(settings))}."
+        )
     [stored_models, *_] = [setting.models for setting in settings.values()]
     roles = Roles({**stored_models, **(models or {})})
     console = Console(quiet=not progress, soft_wrap=True)
