@@ -14,15 +14,26 @@ from agentgym.base.terminal import printable
 from agentgym.core.tree import Tree
 from agentgym.rollout.terminal.transcript import transcript
 
-_COLUMNS = [  # heading, metric, format
+_Column = tuple[str, str, str]  # heading, metric, format
+
+_OBSERVATION_LOSS = ("obs loss", "observation_loss", ".3f")
+_COLUMNS = [
     ("reward", "reward", ".3f"),
     ("success", "success_rate", ".0%"),
     ("entropy", "entropy", ".3f"),
-    ("obs loss", "observation_loss", ".3f"),
+    _OBSERVATION_LOSS,
     ("errors", "errors", ".0f"),
     ("tokens saved", "tokens/saved", ".0%"),
 ]
 _STORED_COLUMNS = [("    loss", "loss", ".4f"), ("entropy", "entropy", ".3f"), ("tokens saved", "tokens/saved", ".0%")]
+
+
+def _columns_for(metrics: Mapping[str, float]) -> list[_Column]:
+    if "tokens/sampled" not in metrics:
+        return _STORED_COLUMNS
+    if "observation_loss" in metrics:
+        return _COLUMNS
+    return [column for column in _COLUMNS if column != _OBSERVATION_LOSS]
 
 
 def _clock(seconds: float) -> str:
@@ -34,7 +45,7 @@ class Progress:
     def __init__(self, *, shown: bool) -> None:
         self._console = Console(quiet=not shown, highlight=False, soft_wrap=True)
         self._began = time.monotonic()
-        self._needs_heading = True
+        self._columns: list[_Column] = []  # those of the last heading
         self._start = "before training"
         self._errors_shown: set[str] = set()
 
@@ -51,16 +62,16 @@ class Progress:
 
     def stage(self, text: str) -> None:
         self.say(f"\n{text}", "bold")
-        self._needs_heading = True
+        self._columns = []
 
     def step(self, step: int, steps: int, metrics: Mapping[str, float], seconds_left: float) -> None:
         width = max(4, 2 * len(str(steps)) + 1)
-        columns = _COLUMNS if "tokens/sampled" in metrics else _STORED_COLUMNS
-        if self._needs_heading:
+        columns = _columns_for(metrics)
+        if not set(columns) <= set(self._columns):
+            self._columns = columns
             self.say("  ".join(["step".rjust(width), *(heading for heading, _, _ in columns), "time left"]), "bold")
-            self._needs_heading = False
         cells = [f"{step}/{steps}".rjust(width)]
-        for heading, key, spec in columns:
+        for heading, key, spec in self._columns:
             value = format(metrics[key], spec) if key in metrics else "-"
             cells.append(value.rjust(len(heading)))
         cells.append(_clock(seconds_left).rjust(9))

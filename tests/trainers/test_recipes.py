@@ -106,6 +106,12 @@ def test_a_mistake_is_explained_before_the_model_loads(tmp_path, override, messa
     assert not (tmp_path / "run").exists()
 
 
+def test_an_environments_file_in_place_of_a_recipe_is_told_where_it_goes(tmp_path):
+    (tmp_path / "towns.py").write_text("import agentgym\n")
+    with pytest.raises(ConfigError, match=r"write: quickstart env=.*towns\.py"):
+        agentgym.train(tmp_path / "towns.py")
+
+
 def test_what_a_preset_or_a_base_added_can_be_turned_off_again_and_again(tmp_path, caplog):
     (tmp_path / "base.toml").write_text('extends = "quickstart"\npreset = "gigpo"\nauxiliary.mine = "entropy"\n')
     (tmp_path / "run.toml").write_text('extends = "base.toml"\nauxiliary = { mine = false, kl = false }\n')

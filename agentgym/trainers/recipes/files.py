@@ -193,6 +193,8 @@ def _read(path: Path, trail: tuple[Path, ...]) -> list[Table]:
     """The tables of what a recipe file extends, and then its own. `trail` holds the files that led here."""
     if path.resolve() in trail:
         raise ConfigError(f"{path} extends itself, directly or through others. Remove one `extends`.")
+    if path.suffix == ".py":
+        raise ConfigError(f"{path} is not a recipe. To train on its environment, write: quickstart env={path}")
     return _with_bases(read_toml(path), path.parent, (*trail, path.resolve()))
 
 

@@ -35,8 +35,9 @@ def load_for_run(source: RecipeSource, overrides: Sequence[Mapping[str, Any]], r
         except ConfigError:
             raise refusal from refusal.__cause__
         _log.warning(
-            "These settings fit only the earlier quickstart, with Tree-GRPO and ECHO, so this run uses that. "
-            "Name %s to keep it. The present one refuses them: %s",
+            "These settings fit only the earlier quickstart, so this run starts from that. It has Tree-GRPO, ECHO, "
+            "momentum and no warm-up. Name %s to keep it, or add preset=tree-grpo for trees on the present one, "
+            "which refuses these settings: %s",
             EARLIER_QUICKSTART,
             refusal,
         )
