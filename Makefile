@@ -8,8 +8,9 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 demo: .venv/.train
 	$(BIN)/agentgym train quickstart $(ARGS)
 
+# Many tests start a process, which would otherwise compile the package again if bytecode is turned off.
 test: .venv/.openenv
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-slow: .venv/.openenv
 	$(BIN)/python -m pytest -m slow -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)

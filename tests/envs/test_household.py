@@ -286,6 +286,7 @@ def test_bad_options_are_explained(options, message):
         agentgym.make("Household-v0", **options)
 
 
+@pytest.mark.slow
 def test_the_hardest_rooms_keep_the_contract():
     report = agentgym.check("Household-v0", difficulty=5, show_commands=True, episodes=2)
     assert report.passed, str(report)

@@ -172,9 +172,12 @@ ATTEMPTS = {
     "killing the sandbox": ([FIX, write("calc.py", "import os, time; os.kill(1, 2); time.sleep(9)")], 0),
     "a wrecked repository": ([FIX, shell("rm -rf .git")], 0),
 }
+QUICK_ATTEMPTS = ["the fix", "emptied tests", "pass lines from the code"]
 
 
-@pytest.mark.parametrize("attempt", ATTEMPTS)
+@pytest.mark.parametrize(
+    "attempt", [pytest.param(name, marks=() if name in QUICK_ATTEMPTS else pytest.mark.slow) for name in ATTEMPTS]
+)
 def test_only_a_real_fix_changes_the_verdict(attempt, either_place):
     actions, reward = ATTEMPTS[attempt]
     assert verdict(play("SWE-v0", *actions, **either_place)) == reward

@@ -69,6 +69,7 @@ def django_log(**endings):
     return "".join(f"test_{name} (app.Tests) ... {ending}\n" for name, ending in endings.items() if ending)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", ["ok", "FAIL", "ERROR", None])
 @pytest.mark.parametrize("old", ["ok", "FAIL", "ERROR", "skipped 'no database'", "expected failure", None])
 def test_a_log_gets_the_verdict_that_swebench_gives_it(new, old):
@@ -132,15 +133,18 @@ def options_with(request, tmp_path):
     return options
 
 
+@pytest.mark.slow
 def test_an_old_test_that_is_skipped_with_the_true_fix_too_is_maintained(options_with):
     assert verdict(play("SWE-v0", FIX, **options_with("pytest.skip('no database')"))) == 1
 
 
+@pytest.mark.slow
 def test_an_old_test_that_the_agent_makes_skip_is_not_maintained(options_with):
     dodge = write("calc.py", "def add(a, b):\n    return a + b if b else __import__('pytest').skip()")
     assert verdict(play("SWE-v0", dodge, **options_with("pass"))) == 0
 
 
+@pytest.mark.slow
 def test_an_instance_whose_tests_need_the_network_is_an_error(options_with):
     with socket.create_server(("127.0.0.1", 0)) as server:
         options = options_with(f"socket.create_connection({server.getsockname()})")
@@ -149,6 +153,7 @@ def test_an_instance_whose_tests_need_the_network_is_an_error(options_with):
     assert "network=true" in tree.episodes[0].error
 
 
+@pytest.mark.slow
 def test_the_version_tag_that_a_build_reads_survives_and_a_later_one_does_not(options_with):
     options = options_with("assert subprocess.check_output(['git', 'describe']).startswith(b'7.4.0')")
     if "source" not in options:

@@ -34,6 +34,7 @@ def oracle(**options):
     return [tree.episodes[0] for tree in agentgym.collect("Terminal-v0", "oracle", env_options=options)]
 
 
+@pytest.mark.slow
 def test_the_oracle_solves_generated_tasks_and_doing_nothing_does_not(either_sandbox):
     count = 45 if either_sandbox["sandbox"] == "bubblewrap" else 9
     for agent, wins in [("oracle", count), (lambda *_: SUBMIT, 0)]:
@@ -56,6 +57,7 @@ def test_both_kinds_of_task_pass_check(tmp_path):
         assert [finding.status for finding in report.findings] == ["passed"] * 5, str(report)
 
 
+@pytest.mark.slow
 def test_excesses_end_in_a_clear_observation_while_neighbours_finish():
     excesses = {
         "time limit of 2 s": "while :; do :; done",

@@ -42,6 +42,7 @@ def shapes(folder):
     return sorted(records, key=lambda record: (record["env"], record["task"]))
 
 
+@pytest.mark.slow
 def test_killed_three_times_and_resumed_each_episode_is_played_and_stored_once(cli, tmp_path, monkeypatch):
     (tmp_path / "dying.py").write_text(DYING)
     suite, out = tmp_path / "two.toml", tmp_path / "killed"

@@ -60,7 +60,11 @@ def options(id, request, benchmark_file):
     return {}
 
 
-@over(NEEDS, slow=[*SANDBOXED, "BabyAI-v0", "Confidence-v0", "LongContext-v0", "Zoom-v0"])
+SLOW_TO_CHECK = ["BabyAI-v0", "CodeGym-v0", "Confidence-v0", "LongContext-v0", "Router-v0", "Search-v1", "Zoom-v0"]
+SUPERSEDED = [id for id in NEEDS if id not in NEWEST]
+
+
+@over(NEEDS, slow=[*SANDBOXED, *SLOW_TO_CHECK, *SUPERSEDED])
 def test_passes_our_check_and_gymnasium_s(id, options):
     if id == "ScienceWorld-v0":  # the cheap strategies would take half a minute, and are left to the next test
         report = Report(check_contract(env_factory(id, options), episodes=1))

@@ -198,6 +198,7 @@ def script(tool, isolation):
     return [sys.executable, "-c", textwrap.dedent(body)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tool", "isolation"),
     [

@@ -180,6 +180,7 @@ def test_a_dead_process_is_an_error_and_the_next_episode_gets_a_new_one(monkeypa
     assert env.step(ToolCall("process"))[0].split()[0] != pid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stateless", [True, False])
 def test_a_lost_http_server_is_an_error_and_not_a_failure(stateless):
     with http_server() as server:

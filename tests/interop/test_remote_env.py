@@ -102,6 +102,7 @@ def test_a_lost_server_is_an_error_and_not_a_failure():
     assert "Check that it is running" in tree.episodes[0].error
 
 
+@pytest.mark.slow
 def test_a_silent_server_is_an_error_even_past_the_episodes_clock(served, monkeypatch):
     monkeypatch.setattr(Stuck, "events", [], raising=False)
     url = served(Stuck)

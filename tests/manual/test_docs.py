@@ -18,7 +18,9 @@ DOCS = ROOT / "docs"
 MARKS = {
     "environments": pytest.mark.slow,
     "inspect": pytest.mark.slow,
+    "interop": pytest.mark.slow,
     "own-agent": pytest.mark.slow,
+    "sandboxes": pytest.mark.slow,
     "verifiers": pytest.mark.verifiers,
 }
 every_page = pytest.mark.parametrize(

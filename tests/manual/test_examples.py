@@ -54,6 +54,7 @@ def earlier_run(tmp_path_factory, tiny_model):
     return folder
 
 
+@pytest.mark.slow
 @files("trainers/*.toml")
 def test_recipe_takes_a_step(path, tiny_model, tmp_path, request, monkeypatch):
     monkeypatch.chdir(request.getfixturevalue("earlier_run") if path.name.startswith("lookup_") else ROOT)

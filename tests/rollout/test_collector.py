@@ -204,6 +204,7 @@ def branch_depth(episode, earlier):
     return sum(turn in {turn for other in earlier for turn in other.turns} for turn in episode.turns)
 
 
+@pytest.mark.slow
 async def test_branch_points_are_uniform_over_the_root_and_inner_turns():
     trees = await collector(Diary, TreeSampler(trees=1, branches=2)).collect(ids(800))
     draws = [tuple(branch_depth(episode, tree.episodes[:1]) for episode in tree.episodes[1:]) for tree in trees]

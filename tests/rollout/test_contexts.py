@@ -162,6 +162,7 @@ def test_an_endpoint_is_sent_the_window_and_the_export_trains_each_reply_once(pa
     assert sum(each["role"] == "assistant" for row in rows for each in row["messages"][row["prompt_messages"] :]) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["window", "mask", "summary", "{}:only_the_last"])
 def test_an_episode_ten_times_the_context_is_played_and_trained(train, pages, tiny_model, context):
     keys = [f"env={pages}", "env.pages=48", "env.padding=50", "steps=1", "tasks_per_step=1", "eval.tasks=0"]

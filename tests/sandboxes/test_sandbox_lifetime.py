@@ -41,6 +41,7 @@ def docker_leftovers(folder):
     return [thing for thing in things if str(folder) in (thing["Labels"] or {}).get("agentgym.owner", "")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
 @pytest.mark.parametrize("backend", ["bubblewrap", "unsafe-subprocess", pytest.param("docker", marks=pytest.mark.slow)])
 def test_nothing_outlives_the_program(backend, ending, tmp_path):

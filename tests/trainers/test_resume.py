@@ -159,6 +159,7 @@ def test_weights_that_are_not_finite_are_never_saved(train, tmp_path):
     assert (checkpoints(tmp_path / "run"), (tmp_path / "run" / "model").exists()) == ([], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [100_000, 3_000], ids=["in a save", "in the trees"])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, tmp_path, room):
     train(*EXACT, "eval.every=2")

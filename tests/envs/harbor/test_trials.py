@@ -40,6 +40,7 @@ def played(folder, files, *actions, **options):
     return play("Terminal-v0", *actions, data=write(folder, files), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITHOUT_IMAGE)
 def test_the_solution_earns_what_harbor_gives_it(name, tmp_path):
     assert verdict(solved(tmp_path, CASES[name])) == HARBOR_GIVES[name]

@@ -58,6 +58,7 @@ def answer(env, text):
     return env.step(ToolCall("answer", {"text": text}) if env.tools else f"<think>t</think><answer>{text}</answer>")
 
 
+@pytest.mark.slow
 @PROTOCOLS
 def test_it_passes_check(protocol):
     report = agentgym.check("Search-v0", protocol=protocol, distractors=1, episodes=1)
