@@ -38,7 +38,6 @@ def test_a_step_of_sgd_is_the_gradient_times_the_scheduled_rate():
     assert torch.allclose(module.lm_head.weight, expected, atol=1e-9, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "parts"),
     [

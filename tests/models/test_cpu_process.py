@@ -18,7 +18,6 @@ print(os.environ.get("GOMP_SPINCOUNT"))
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chosen", "spins", "inherited"),
     [({}, "2500", "None"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0", "None"), ({"GOMP_SPINCOUNT": "7"}, "7", "7")],

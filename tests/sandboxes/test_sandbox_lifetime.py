@@ -43,7 +43,7 @@ def docker_leftovers(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
-@pytest.mark.parametrize("backend", ["bubblewrap", "unsafe-subprocess", pytest.param("docker", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["bubblewrap", "unsafe-subprocess", "docker"])
 def test_nothing_outlives_the_program(backend, ending, tmp_path):
     options, mark = {"sandbox": backend, **need(backend)}, marker()
     code = f"""

@@ -19,11 +19,9 @@ from agentgym import ConfigError, InfrastructureError
     "method",
     [
         ["advantage=grpo", "auxiliary.kl.weight=0.001"],
-        pytest.param(["advantage=turn_grpo"], marks=pytest.mark.slow),
-        pytest.param(["advantage=tree_grpo", "sampler=tree", "auxiliary.echo=true"], marks=pytest.mark.slow),
-        pytest.param(
-            ["model.lora_rank=8", "update.learning_rate=2e-2", "rollout.temperature=0.7"], marks=pytest.mark.slow
-        ),
+        ["advantage=turn_grpo"],
+        ["advantage=tree_grpo", "sampler=tree", "auxiliary.echo=true"],
+        ["model.lora_rank=8", "update.learning_rate=2e-2", "rollout.temperature=0.7"],
     ],
     ids=["grpo", "turn_grpo", "tree_grpo", "lora"],
 )
