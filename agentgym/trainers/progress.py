@@ -67,7 +67,8 @@ class Progress:
     def step(self, step: int, steps: int, metrics: Mapping[str, float], seconds_left: float) -> None:
         width = max(4, 2 * len(str(steps)) + 1)
         columns = _columns_for(metrics)
-        if not set(columns) <= set(self._columns):
+        has_new_column = any(column not in self._columns for column in columns)
+        if has_new_column:
             self._columns = columns
             self.say("  ".join(["step".rjust(width), *(heading for heading, _, _ in columns), "time left"]), "bold")
         cells = [f"{step}/{steps}".rjust(width)]

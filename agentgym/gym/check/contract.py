@@ -22,6 +22,8 @@ from agentgym.gym.steps import read_start, read_step
 from agentgym.gym.wrappers import innermost
 
 _FORKS_PER_EPISODE = 8
+_FORK_DIFFERS = "a fork differs from a replay, so it lost or shares state."
+_PARENT_CHANGED = "playing a fork changed its parent, so they share state."
 _KEEP_ON_SELF = "Keep state on self, and not in a global or a class attribute."
 
 
@@ -159,8 +161,8 @@ class _Checker:
                     self._replay(parent, recording, 0, "a replay differs, so episodes share state.", last=turn)
                     with closing(parent.fork()) as fork:
                         _expect(fork is not parent, "fork() returned the environment itself.")
-                        self._replay(fork, recording, turn, "a fork differs from a replay, so it lost or shares state.")
-                    self._replay(parent, recording, turn, "playing a fork changed its parent, so they share state.")
+                        self._replay(fork, recording, turn, _FORK_DIFFERS)
+                    self._replay(parent, recording, turn, _PARENT_CHANGED)
                 forks += 1
         with self._opened() as env, self._opened() as neighbour:
             for seed in self.seeds:
@@ -176,8 +178,8 @@ class _Checker:
         alone = copy.deepcopy(parent.step(last_action))
         parent.reset(seed=recording.seed)
         with closing(parent.fork()) as fork:
-            self._replay(fork, recording, 0, "a fork differs from a replay, so it lost or shares state.")
-        problem = f"Seed {recording.seed}: playing a fork changed its parent, so they share state. {_KEEP_ON_SELF}"
+            self._replay(fork, recording, 0, _FORK_DIFFERS)
+        problem = f"Seed {recording.seed}: {_PARENT_CHANGED} {_KEEP_ON_SELF}"
         _expect_same(parent.step(last_action), alone, problem)
 
     def _replay_beside(self, env: Env, neighbour: Env, recording: _Recording) -> None:
